@@ -1,0 +1,44 @@
+#include "core/inputs.h"
+
+static void check_scale(fv_check *check, float scale) {
+    fv_check_that(check, isfinite(scale), "scale must be finite, got %g", (double)scale);
+}
+
+void fv_check_attention_inputs(fv_check *check, fv_attention_inputs *in) {
+    fv_check_tensor(check, "q", &in->q, "T, H, D", fv_with_cpu_float32(FV_HALVES, &in->q), FV_ROWS);
+    fv_check_axis(check, "H", 1, FV_MAX_HEADS, 1);
+    fv_check_axis(check, "D", 16, FV_MAX_DIM, 16);
+    fv_check_tensor(check, "kv", &in->kv, "N, D", fv_type_of(&in->q), FV_ROWS);
+    fv_check_tensor(check, "indices", &in->indices, "T, K", FV_INTEGERS, FV_INPUT);
+    fv_check_tensor(check, "lengths", &in->lengths, "T", FV_INTEGERS, FV_OPTIONAL);
+    fv_check_tensor(check, "sink", &in->sink, "H", FV_FLOATS, FV_OPTIONAL);
+    check_scale(check, in->scale);
+}
+
+void fv_check_attention_results(fv_check *check, const fv_attention_inputs *in, fv_tensor *out,
+                                fv_tensor *lse, unsigned flags) {
+    fv_check_tensor(check, "out", out, "T, H, d_v", fv_type_of(&in->q), flags | FV_ROWS);
+    fv_check_axis(check, "d_v", 16, in->q.shape[2], 16);
+    fv_check_tensor(check, "lse", lse, "T, H", FV_TYPE(FV_FLOAT32), flags);
+}
+
+void fv_check_indexer_inputs(fv_check *check, fv_indexer_inputs *in) {
+    unsigned types = fv_with_cpu_float32(FV_HALVES | FV_TYPE(FV_FLOAT8_E4M3), &in->q);
+    fv_check_tensor(check, "q", &in->q, "T, Hi, Di", types, FV_ROWS);
+    fv_check_axis(check, "Hi", 1, FV_MAX_INDEX_HEADS, 1);
+    fv_check_axis(check, "Di", FV_INDEX_DIM, FV_INDEX_DIM, 1);
+    fv_check_tensor(check, "k", &in->k, "N, Di", fv_type_of(&in->q), FV_ROWS);
+    fv_check_tensor(check, "weights", &in->weights, "T, Hi", FV_FLOATS, FV_INPUT);
+    fv_check_tensor(check, "k_scale", &in->k_scale, "N", FV_FLOATS, FV_OPTIONAL);
+    fv_check_tensor(check, "starts", &in->starts, "T", FV_INTEGERS, FV_OPTIONAL);
+    fv_check_tensor(check, "ends", &in->ends, "T", FV_INTEGERS, FV_OPTIONAL);
+    check_scale(check, in->scale);
+}
+
+void fv_check_selection(fv_check *check, fv_selection *out) {
+    fv_check_tensor(check, "out.indices", &out->indices, "T, topk", FV_TYPE(FV_INT32), FV_OUTPUT);
+    fv_check_axis(check, "topk", 0, FV_MAX_TOPK, 1);
+    fv_check_tensor(check, "out.lengths", &out->lengths, "T", FV_TYPE(FV_INT32), FV_OUTPUT);
+    fv_check_tensor(check, "out.scores", &out->scores, "T, topk", FV_TYPE(FV_FLOAT32),
+                    FV_OUTPUT | FV_OPTIONAL);
+}

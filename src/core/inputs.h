@@ -1,0 +1,16 @@
+/* Checks of the argument groups that several operators share. */
+#pragma once
+
+#include "core/check.h"
+
+/* Names the axes T, H, D, N and K. */
+void fv_check_attention_inputs(fv_check *check, fv_attention_inputs *in);
+
+/* The forward's results, as its own outputs (FV_OUTPUT) or as another operator's inputs. Names d_v. */
+void fv_check_attention_results(fv_check *check, const fv_attention_inputs *in, fv_tensor *out,
+                                fv_tensor *lse, unsigned flags);
+
+/* Names the axes T, Hi, Di and N. */
+void fv_check_indexer_inputs(fv_check *check, fv_indexer_inputs *in);
+
+void fv_check_selection(fv_check *check, fv_selection *out);

@@ -1,0 +1,66 @@
+/* Asynchronous copies, and adds into global memory. 32-bit addresses are in shared memory. */
+#pragma once
+
+#include "gpu/ptx/launch.cuh"
+
+/* Copies 16 aligned bytes. If `live` is false it writes zeros and reads nothing. */
+FV_DEVICE void fv_copy_async(uint32_t to, const void *from, bool live) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(live ? 16 : 0)
+                 : "memory");
+}
+
+FV_DEVICE void fv_copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/* Waits until at most PENDING of this thread's committed groups are in flight. */
+template <int PENDING>
+FV_DEVICE void fv_copy_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Counts as this thread's arrival once all of its earlier fv_copy_async have landed. */
+FV_DEVICE void fv_copy_arrive(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/* ---- Hopper only. Bulk addresses and sizes are multiples of 16. ---- */
+
+FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
+}
+
+FV_DEVICE void fv_bulk_store(void *to, uint32_t from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+                 "r"(bytes)
+                 : "memory");
+}
+
+/* Adds floats to global memory atomically. */
+FV_DEVICE void fv_bulk_add(float *to, uint32_t from, uint32_t bytes) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+                 "r"(from), "r"(bytes)
+                 : "memory");
+}
+
+FV_DEVICE void fv_bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/* Waits until all but PENDING of this thread's committed stores and adds have read their shared memory. */
+template <int PENDING>
+FV_DEVICE void fv_bulk_wait_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Asks for global memory to be brought into L2. */
+FV_DEVICE void fv_bulk_prefetch(const void *from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+/* Adds four floats at a 16-byte boundary, each atomically. */
+FV_DEVICE void fv_add4(float *to, float a, float b, float c, float d) {
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b),
+                 "f"(c), "f"(d)
+                 : "memory");
+}

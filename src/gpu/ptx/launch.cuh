@@ -1,0 +1,42 @@
+/* Kernel launches and shared memory. A kernel takes one struct, and all of its shared memory is dynamic. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "core/backend.h"
+#include "gpu/runtime.h"
+
+#define FV_DEVICE static __device__ __forceinline__
+#define FV_KERNEL(threads, blocks_per_processor)                                                             \
+    static __global__ __launch_bounds__(threads, blocks_per_processor) void
+/* A kernel's parameter. Its address may be taken without a copy to local memory. */
+#define FV_PARAMS(type) const __grid_constant__ type
+
+/* A grid of no blocks does nothing. */
+template <typename Params>
+static fv_status fv_launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared_bytes,
+                           const fv_call *call, const Params &params) {
+    if (blocks == 0) return FV_OK;
+    if (blocks > INT32_MAX) return fv_cuda_status(cudaErrorInvalidConfiguration);
+    /* Always the same value, so that two threads launching one kernel cannot lower it for each other. */
+    if (shared_bytes > 48 * 1024)
+        FV_TRY(fv_cuda_status(cudaFuncSetAttribute(
+            (const void *)kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, call->device.shared_bytes)));
+    void *arguments[] = {(void *)&params};
+    return fv_cuda_status(cudaLaunchKernel((const void *)kernel, dim3((unsigned)blocks),
+                                           dim3((unsigned)threads), arguments, shared_bytes,
+                                           (cudaStream_t)call->stream));
+}
+
+/* The block's shared memory, aligned to 1024 bytes. */
+FV_DEVICE char *fv_shared_memory() {
+    extern __shared__ __align__(1024) char fv_dynamic_shared[];
+    return fv_dynamic_shared;
+}
+
+/* The 32-bit address that the instructions in this folder take for shared memory. */
+FV_DEVICE uint32_t fv_shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}

@@ -1,0 +1,33 @@
+/* How a row's softmax takes in its sink, forward and backward. */
+#pragma once
+
+#include "rules/base.h"
+
+#define FV_LOG2_E 1.4426950408889634f
+#define FV_LN_2 0.6931471805599453f
+
+/* The shares of a head's probability that go to its keys and to its sink. They add up to 1, or both are 0
+ * on an empty row. Finite for any sink that is not NaN. */
+typedef struct {
+    float keys, sink;
+} fv_shares;
+
+FV_RULE fv_shares fv_softmax_shares(float lse, float sink) {
+    fv_shares shares = {0.0f, 0.0f};
+    if (lse == -INFINITY) return shares;
+    shares.keys = 1.0f / (1.0f + expf(sink - lse));
+    shares.sink = 1.0f / (1.0f + expf(lse - sink));
+    return shares;
+}
+
+/* What turns sum_n exp(s_n - max) * kv[id_n] into out, given sum = sum_n exp(s_n - max). */
+FV_RULE float fv_output_factor(float sum, float lse, float sink) {
+    return sum == 0.0f ? 0.0f : fv_softmax_shares(lse, sink).keys / sum;
+}
+
+/* The backward takes delta = dout . out from the rounded output, and rounds each ds_n. In exact arithmetic
+ * sum_n ds_n = delta * shares.sink. What is left over enters dq multiplied by the keys' mean, which is large
+ * in trained models, so it is taken out again:  dq -= scale * residual * sum_n p_n * kv[id_n]. */
+FV_RULE float fv_ds_residual(float ds_sum, float delta, float sink_share) {
+    return ds_sum - delta * sink_share;
+}
