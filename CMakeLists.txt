@@ -20,3 +20,4 @@ target_compile_options(foveal PRIVATE $<$<COMPILE_LANGUAGE:C>:-Wall -Wextra>)
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+include(cmake/python.cmake)

@@ -1,0 +1,125 @@
+#include "framework.h"
+
+#include <omp.h>
+
+#include "dlpack_abi.h"
+
+enum { MAX_AXES = sizeof((fv_tensor *)NULL)->shape / sizeof(int64_t) };
+
+static struct {
+    const dl_exchange_api *exchange; /* NULL in PyTorch versions from before the protocol */
+    PyObject *describe, *current_stream, *thread_count, *allocate;
+    PyObject *owner; /* keeps those four alive */
+} framework;
+
+PyObject *framework_attach(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *capsule;
+    if (!PyArg_ParseTuple(args, "OOOOO", &capsule, &framework.describe, &framework.current_stream,
+                          &framework.thread_count, &framework.allocate))
+        return NULL;
+    Py_INCREF(args);
+    Py_XDECREF(framework.owner);
+    framework.owner = args;
+
+    framework.exchange = NULL;
+    if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
+        const dl_exchange_api *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        if (api->major == DL_MAJOR_VERSION && api->view) framework.exchange = api;
+    }
+    return PyBool_FromLong(framework.exchange != NULL);
+}
+
+static int32_t dtype_of(const dl_tensor *t) {
+    static const struct {
+        uint8_t code, bits;
+        fv_dtype dtype;
+    } types[] = {{DL_BFLOAT, 16, FV_BFLOAT16}, {DL_INT, 32, FV_INT32}, {DL_FLOAT, 32, FV_FLOAT32},
+                 {DL_FLOAT, 16, FV_FLOAT16},   {DL_INT, 64, FV_INT64}, {DL_FLOAT8_E4M3FN, 8, FV_FLOAT8_E4M3}};
+    for (size_t i = 0; i < sizeof types / sizeof *types; i++)
+        if (t->type_code == types[i].code && t->type_bits == types[i].bits && t->type_lanes == 1)
+            return (int32_t)types[i].dtype;
+    return 0;
+}
+
+static int32_t device_of(const dl_tensor *t) {
+    if (t->device_type == DL_CPU || t->device_type == DL_PINNED_CPU) return FV_CPU;
+    return t->device_type == DL_CUDA ? t->device_index : OTHER_DEVICE;
+}
+
+static bool read_dlpack(PyObject *object, fv_tensor *view) {
+    dl_tensor t;
+    if (framework.exchange->view(object, &t) != 0) return false;
+    view->data = t.data ? (char *)t.data + t.byte_offset : NULL;
+    view->dtype = dtype_of(&t);
+    view->device = device_of(&t);
+    view->ndim = t.ndim;
+    for (int axis = 0; axis < t.ndim && axis < MAX_AXES; axis++) {
+        view->shape[axis] = t.shape[axis];
+        view->stride[axis] = t.strides[axis];
+    }
+    return true;
+}
+
+static bool read_axes(PyObject *tuple, int32_t count, int64_t *values) {
+    for (int axis = 0; axis < count && axis < MAX_AXES; axis++) {
+        PyObject *item = PyTuple_GetItem(tuple, axis);
+        if (!item) return false;
+        values[axis] = PyLong_AsLongLong(item);
+        if (PyErr_Occurred()) return false;
+    }
+    return true;
+}
+
+static bool read_description(PyObject *description, fv_tensor *view) {
+    PyObject *address, *shape, *strides;
+    if (!PyArg_ParseTuple(description, "OiiO!O!", &address, &view->dtype, &view->device, &PyTuple_Type,
+                          &shape, &PyTuple_Type, &strides))
+        return false;
+    view->data = PyLong_AsVoidPtr(address);
+    view->ndim = (int32_t)PyTuple_Size(shape);
+    return !PyErr_Occurred() && read_axes(shape, view->ndim, view->shape) &&
+           read_axes(strides, view->ndim, view->stride);
+}
+
+static bool read_tensor(PyObject *object, fv_tensor *view) {
+    if (framework.exchange) {
+        if (read_dlpack(object, view)) return true;
+        /* DLPack cannot express every type and device. The description can, and gives the better error. */
+        PyErr_Clear();
+    }
+    PyObject *description = PyObject_CallFunctionObjArgs(framework.describe, object, NULL);
+    bool read = description && read_description(description, view);
+    Py_XDECREF(description);
+    return read;
+}
+
+bool framework_view(PyObject *object, fv_tensor *view) {
+    if (!(PyTuple_Check(object) ? read_description(object, view) : read_tensor(object, view))) return false;
+    /* To the library, no axes means absent. A scalar must be refused for its shape, not ignored. */
+    if (view->ndim == 0) view->ndim = -1;
+    return true;
+}
+
+bool framework_stream(int32_t device, void **stream) {
+    if (framework.exchange) return framework.exchange->current_stream(DL_CUDA, device, stream) == 0;
+    PyObject *handle = PyObject_CallFunction(framework.current_stream, "i", device);
+    if (!handle) return false;
+    *stream = PyLong_AsVoidPtr(handle);
+    Py_DECREF(handle);
+    return !PyErr_Occurred();
+}
+
+/* The count is a setting of each thread in each OpenMP runtime, and PyTorch's runtime may not be ours. */
+bool framework_follow_threads(void) {
+    PyObject *count = PyObject_CallNoArgs(framework.thread_count);
+    if (!count) return false;
+    long threads = PyLong_AsLong(count);
+    Py_DECREF(count);
+    if (threads > 0) omp_set_num_threads((int)threads);
+    return !PyErr_Occurred();
+}
+
+PyObject *framework_allocate(PyObject *like, size_t bytes) {
+    return PyObject_CallFunction(framework.allocate, "OK", like, (unsigned long long)bytes);
+}

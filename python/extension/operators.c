@@ -1,0 +1,65 @@
+#include "operators.h"
+
+#define KIND_OF(member)                                                                                      \
+    _Generic(((any_args *)NULL)->member, fv_tensor                                                           \
+             : FIELD_TENSOR, float                                                                           \
+             : FIELD_FLOAT, int32_t                                                                          \
+             : FIELD_INT32, int64_t                                                                          \
+             : FIELD_INT64, size_t                                                                           \
+             : FIELD_SIZE)
+#define NAMED(name, member)                                                                                  \
+    { name, offsetof(any_args, member), KIND_OF(member) }
+#define FIELD(group, member) NAMED(#member, group.member)
+
+#define ATTENTION_INPUTS(op)                                                                                 \
+    FIELD(op.in, q), FIELD(op.in, kv), FIELD(op.in, indices), FIELD(op.in, lengths), FIELD(op.in, sink),     \
+        FIELD(op.in, scale)
+#define INDEXER_INPUTS(op)                                                                                   \
+    FIELD(op.in, q), FIELD(op.in, k), FIELD(op.in, weights), FIELD(op.in, k_scale), FIELD(op.in, starts),    \
+        FIELD(op.in, ends), FIELD(op.in, scale)
+#define SELECTION(op)                                                                                        \
+    NAMED("out_indices", op.out.indices), NAMED("out_lengths", op.out.lengths),                              \
+        NAMED("out_scores", op.out.scores)
+
+#define OPERATOR(op, ...)                                                                                    \
+    static fv_status plan_##op(const any_args *args, fv_plan *plan) {                                        \
+        return fv_##op##_plan(&args->op, plan);                                                              \
+    }                                                                                                        \
+    static fv_status run_##op(const any_args *args, void *work, size_t bytes, void *stream) {                \
+        return fv_##op(&args->op, work, bytes, stream);                                                      \
+    }                                                                                                        \
+    static const field op##_fields[] = {__VA_ARGS__};                                                        \
+    static const op_entry op##_entry = {                                                                     \
+        #op, sizeof(fv_##op##_args), plan_##op, run_##op, op##_fields, sizeof op##_fields / sizeof(field)}
+
+OPERATOR(attention_forward, ATTENTION_INPUTS(attention_forward), FIELD(attention_forward, out),
+         FIELD(attention_forward, lse));
+
+OPERATOR(attention_backward, ATTENTION_INPUTS(attention_backward), FIELD(attention_backward, out),
+         FIELD(attention_backward, lse), FIELD(attention_backward, dout), FIELD(attention_backward, dq),
+         FIELD(attention_backward, dkv), FIELD(attention_backward, d_sink),
+         FIELD(attention_backward, scratch_limit), FIELD(attention_backward, deterministic));
+
+OPERATOR(indexer_topk, INDEXER_INPUTS(indexer_topk), SELECTION(indexer_topk));
+
+OPERATOR(indexer_scores, INDEXER_INPUTS(indexer_scores), FIELD(indexer_scores, scores));
+
+OPERATOR(topk, FIELD(topk, scores), FIELD(topk, lengths), SELECTION(topk));
+
+OPERATOR(key_ranges, FIELD(key_ranges, cu_seqlens_q), FIELD(key_ranges, cu_seqlens_k),
+         FIELD(key_ranges, q_causal_offsets), FIELD(key_ranges, seqlen_q), FIELD(key_ranges, seqlen_k),
+         FIELD(key_ranges, ratio), FIELD(key_ranges, bidirectional), FIELD(key_ranges, starts),
+         FIELD(key_ranges, ends));
+
+OPERATOR(compact_indices, FIELD(compact_indices, indices), FIELD(compact_indices, lengths),
+         FIELD(compact_indices, starts), FIELD(compact_indices, ends), FIELD(compact_indices, local),
+         FIELD(compact_indices, out_indices), FIELD(compact_indices, out_lengths));
+
+const op_entry *const op_entries[] = {&attention_forward_entry,
+                                      &attention_backward_entry,
+                                      &indexer_topk_entry,
+                                      &indexer_scores_entry,
+                                      &topk_entry,
+                                      &key_ranges_entry,
+                                      &compact_indices_entry,
+                                      NULL};

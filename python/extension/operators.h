@@ -1,0 +1,35 @@
+/* The library's operators as data: each one's functions, and where the fields of its argument struct lie. */
+#pragma once
+
+#include "foveal/foveal.h"
+
+typedef enum { FIELD_TENSOR, FIELD_FLOAT, FIELD_INT32, FIELD_INT64, FIELD_SIZE } field_kind;
+
+typedef struct {
+    const char *name;
+    size_t offset;
+    field_kind kind;
+} field;
+
+typedef union {
+    size_t size;
+    fv_attention_forward_args attention_forward;
+    fv_attention_backward_args attention_backward;
+    fv_indexer_topk_args indexer_topk;
+    fv_indexer_scores_args indexer_scores;
+    fv_topk_args topk;
+    fv_key_ranges_args key_ranges;
+    fv_compact_indices_args compact_indices;
+} any_args;
+
+typedef struct {
+    const char *name;
+    size_t args_size;
+    fv_status (*plan)(const any_args *args, fv_plan *plan);
+    fv_status (*run)(const any_args *args, void *work, size_t bytes, void *stream);
+    const field *fields;
+    int field_count;
+} op_entry;
+
+/* Ends with NULL. */
+extern const op_entry *const op_entries[];

@@ -1,0 +1,30 @@
+from collections.abc import Callable
+
+from torch import Tensor
+
+VERSION: str
+CPU: int
+OTHER_DEVICE: int
+MAX_DIM: int
+MAX_TOPK: int
+MAX_EXTENT: int
+FLOAT32: int
+FLOAT16: int
+BFLOAT16: int
+FLOAT8_E4M3: int
+INT32: int
+INT64: int
+
+def attach(
+    exchange_api: object,
+    describe: Callable[[Tensor], tuple[object, ...]],
+    current_stream: Callable[[int], int],
+    thread_count: Callable[[], int],
+    allocate: Callable[[Tensor, int], Tensor],
+    /,
+) -> bool: ...
+def fields(op: str, /) -> list[str]: ...
+def plan(op: str, /, *fields: object) -> tuple[str, int]: ...
+def run(op: str, workspace: object, /, *fields: object) -> None: ...
+def gpu_count() -> int: ...
+def describe_device(device: int, /) -> tuple[str, tuple[str, ...], int, int]: ...

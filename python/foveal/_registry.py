@@ -1,0 +1,66 @@
+"""Registers operators as torch.ops.foveal.*, and holds what their Python wrappers share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _C, _native
+
+# A kernel's first argument: `_C.run`, or `_native.check` when the tensors hold no data.
+Run = Callable[..., None]
+Operator = Callable[..., Any]
+
+_library = torch.library.Library("foveal", "DEF")
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _define(schema: str) -> tuple[str, Operator]:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return name, getattr(torch.ops.foveal, name).default
+
+
+def kernel(schema: str) -> Callable[[Operator], Operator]:
+    """Makes an operator with no gradient of a function that allocates outputs and calls `run`."""
+
+    def register(function: Operator) -> Operator:
+        name, operator = _define(schema)
+        _library.impl(name, partial(function, _C.run), "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"foveal::{name}", partial(function, _native.check), lib=_library)
+        return operator
+
+    return register
+
+
+def composite(schema: str, function: Operator) -> Operator:
+    """Makes an operator of a function that calls other operators, and takes its gradient from them."""
+    name, operator = _define(schema)
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return operator
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
+
+
+def require_range(name: str, value: int, low: int, high: int) -> None:
+    """Checks a size before it is used to allocate, which comes before the library's own checks."""
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+
+
+def autocast(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Casts the operands of a product as autocast would for a matmul. FP8 stays as it is."""
+    device_type = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return q, k
+    dtype = torch.get_autocast_dtype(device_type)
+    return (
+        q.to(dtype) if q.dtype in _AUTOCAST_DTYPES else q,
+        k.to(dtype) if k.dtype in _AUTOCAST_DTYPES else k,
+    )
