@@ -3,7 +3,10 @@ set(FOVEAL_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO (wh
 set(FOVEAL_CUDA_ARCHITECTURES "80-real;90-real;100-real;120" CACHE STRING
     "Chips to build for, as in CMAKE_CUDA_ARCHITECTURES")
 
-if(FOVEAL_CUDA STREQUAL "AUTO")
+if(FOVEAL_CUDA STREQUAL "EMULATED")
+    include(tests/emulator/emulator.cmake)
+    return()
+elseif(FOVEAL_CUDA STREQUAL "AUTO")
     include(CheckLanguage)
     check_language(CUDA)
     set(with_cuda ${CMAKE_CUDA_COMPILER})

@@ -1,0 +1,39 @@
+/* The emulation of src/gpu/ptx/copy.cuh. */
+#pragma once
+
+#include "gpu/ptx/launch.cuh"
+
+FV_DEVICE void fv_copy_async(uint32_t to, const void *from, bool live, FV_SITE) {
+    emu::copy_async(to, from, 16, live, site);
+}
+FV_DEVICE void fv_copy_commit() { emu::copy_commit(); }
+template <int PENDING>
+FV_DEVICE void fv_copy_wait() {
+    emu::copy_wait(PENDING);
+}
+FV_DEVICE void fv_copy_arrive(uint32_t barrier, FV_SITE) { emu::copy_arrive(barrier, site); }
+
+FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, FV_SITE) {
+    emu::bulk_load(to, from, bytes, barrier, site);
+}
+FV_DEVICE void fv_bulk_store(void *to, uint32_t from, uint32_t bytes, FV_SITE) {
+    emu::bulk_store(to, from, bytes, false, site);
+}
+FV_DEVICE void fv_bulk_add(float *to, uint32_t from, uint32_t bytes, FV_SITE) {
+    emu::bulk_store(to, from, bytes, true, site);
+}
+FV_DEVICE void fv_bulk_commit() { emu::bulk_commit(); }
+template <int PENDING>
+FV_DEVICE void fv_bulk_wait_read() {
+    emu::bulk_wait(PENDING);
+}
+
+FV_DEVICE void fv_bulk_prefetch(const void *from, uint32_t bytes, FV_SITE) {
+    emu::check_global(from, 16, site);
+    if (bytes % 16) emu::fail(site, "a prefetch of %u bytes, which is no multiple of 16", bytes);
+}
+
+FV_DEVICE void fv_add4(float *to, float a, float b, float c, float d, FV_SITE) {
+    emu::check_global(to, 16, site);
+    to[0] += a, to[1] += b, to[2] += c, to[3] += d;
+}

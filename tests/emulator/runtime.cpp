@@ -1,0 +1,59 @@
+/* The CUDA runtime of a machine with one emulated GPU, whose memory is the host's. All work is done at once.
+ */
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+
+#include "state.h"
+
+namespace emu {
+
+std::string format(const char *format, ...) {
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    return text;
+}
+
+std::string describe(Site site) {
+    const char *in_tree = strstr(site.file, "/src/");
+    return format("%s:%d", in_tree ? in_tree + 1 : site.file, site.line);
+}
+
+int setting(const char *name, int absent) {
+    const char *text = getenv(name);
+    return text && text[0] ? std::stoi(text) : absent;
+}
+
+} // namespace emu
+
+cudaError_t cudaGetDeviceCount(int *count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess; }
+cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+const char *cudaGetErrorName(cudaError_t) { return "cudaError"; }
+const char *cudaGetErrorString(cudaError_t) { return "the emulated runtime refused a call"; }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+    int capability = emu::setting("FOVEAL_EMULATOR_CAPABILITY", 90);
+    size_t shared_kib = capability == 80 ? 163 : capability == 90 || capability == 100 ? 227 : 99;
+    *properties = {};
+    (void)snprintf(properties->name, sizeof properties->name, "emulated sm_%d", capability);
+    properties->major = capability / 10, properties->minor = capability % 10;
+    properties->multiProcessorCount = emu::setting("FOVEAL_EMULATOR_PROCESSORS", 2);
+    properties->sharedMemPerBlockOptin = shared_kib << 10;
+    properties->l2CacheSize = emu::setting("FOVEAL_EMULATOR_CACHE_BYTES", 50 << 20);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *data, int value, size_t bytes, cudaStream_t) {
+    memset(data, value, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMallocManaged(void **data, size_t bytes, unsigned) {
+    return posix_memalign(data, 256, bytes) ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+cudaError_t cudaFree(void *data) { return free(data), cudaSuccess; }
+cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
