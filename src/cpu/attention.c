@@ -1,0 +1,54 @@
+#include "cpu/attention.h"
+
+fv_attention_job fv_plan_attention(const fv_attention_inputs *in, const fv_tensor *out,
+                                   const fv_device *device) {
+    fv_attention_job job = {.in = in,
+                            .kernels = fv_cpu_kernels(),
+                            .heads = (int)in->q.shape[1],
+                            .dim = (int)in->q.shape[2],
+                            .value_dim = (int)out->shape[2]};
+    job.gemm = fv_gemm_for(job.kernels, in->q.dtype);
+    int64_t rows = in->q.shape[0], slots = in->indices.shape[1];
+    job.tile_keys = (int)fv_clamp(slots, 1, job.gemm->tile_keys);
+    job.workers =
+        fv_worker_count(device, (double)rows * (double)(slots + 16) * (job.heads + 8) * job.dim / 16);
+
+    /* Up to 64 heads share a gather and still fit in the L2 cache. Fewer give idle threads something to do.
+     */
+    job.group_heads = 64;
+    while (job.group_heads > FV_MAX_LANES && rows * fv_ceil_div(job.heads, job.group_heads) < job.workers)
+        job.group_heads /= 2;
+    job.group_heads = (int)fv_min(job.group_heads, fv_round_up(job.heads, FV_MAX_LANES));
+    job.groups = (int)fv_ceil_div(job.heads, job.group_heads);
+    return job;
+}
+
+void fv_load_sink(fv_attention_job *job) {
+    const fv_tensor *sink = &job->in->sink;
+    if (fv_present(sink))
+        job->kernels->widen(job->sink, sink->data, sink->dtype, job->heads, sink->stride[0]);
+    else
+        for (int h = 0; h < job->heads; h++) job->sink[h] = -INFINITY;
+}
+
+fv_attention_task fv_start_attention_task(const fv_attention_job *job, int64_t task) {
+    fv_attention_task t = {.row = task / job->groups,
+                           .first_head = (int)(task % job->groups) * job->group_heads};
+    t.heads = (int)fv_min(job->group_heads, job->heads - t.first_head);
+    t.lanes = (int)fv_round_up(t.heads, job->kernels->lanes);
+    t.length = fv_row_length(&job->in->lengths, t.row, job->in->indices.shape[1]);
+    return t;
+}
+
+int fv_next_keys(const fv_attention_job *job, fv_attention_task *task, fv_tile *tile, int32_t *ids) {
+    int count = 0;
+    int32_t slot = task->slot;
+    for (; slot < task->length && count < job->tile_keys; slot++) {
+        int32_t key = fv_slot_key(job->in, task->row, slot, task->length);
+        if (key != FV_DEAD) ids[count++] = key;
+    }
+    task->slot = slot;
+    const fv_tensor *kv = &job->in->kv;
+    if (count) job->gemm->load(tile, (fv_rows){kv->data, kv->dtype, count, job->dim, kv->stride[0], ids});
+    return count;
+}

@@ -1,0 +1,28 @@
+/* Kernels for x86 with AVX2, FMA and F16C. */
+#include "cpu/isa/sets.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LANES 8
+#define WIDE 2
+#define TARGET __attribute__((target("avx2,fma,f16c,bmi")))
+#include "cpu/vector/table.h"
+
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
+
+INLINE void interleave(floats a, floats b, floats *low, floats *high) {
+    floats first = _mm256_unpacklo_ps(a, b), second = _mm256_unpackhi_ps(a, b);
+    *low = _mm256_permute2f128_ps(first, second, 0x20);
+    *high = _mm256_permute2f128_ps(first, second, 0x31);
+}
+
+INLINE unsigned lane_bits(ints mask) { return (unsigned)_mm256_movemask_ps((floats)mask); }
+INLINE words load_bytes(const void *from) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE words load_halves(const void *from) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE floats load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE halves to_float16(floats x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+const fv_kernels fv_avx2_kernels = {.name = "avx2", VECTOR_KERNELS};
+#endif

@@ -1,0 +1,28 @@
+/* Kernels for x86 with AVX-512. */
+#include "cpu/isa/sets.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LANES 16
+#define WIDE 4
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,bmi")))
+#include "cpu/vector/table.h"
+
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+
+INLINE void interleave(floats a, floats b, floats *low, floats *high) {
+    const ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    *low = _mm512_permutex2var_ps(a, (__m512i)order, b);
+    *high = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
+}
+
+INLINE unsigned lane_bits(ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+INLINE words load_bytes(const void *from) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE words load_halves(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE floats load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE halves to_float16(floats x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+const fv_kernels fv_avx512_kernels = {.name = "avx512", VECTOR_KERNELS};
+#endif

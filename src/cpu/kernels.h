@@ -1,0 +1,125 @@
+/* The CPU's inner loops. src/cpu/vector holds them, written once, and src/cpu/isa compiles them for each
+ * instruction set. Operators are plain C over the table that suits the processor. */
+#pragma once
+
+#include "core/backend.h"
+
+/* The floats in the widest vector. Scratch arrays are padded to this, so loops over them have no tails. */
+#define FV_MAX_LANES 16
+
+/* Rows of a matrix: row i lies `stride` elements times ids[i], or times i without ids, from `data`. */
+typedef struct {
+    const void *data;
+    int32_t dtype;
+    int rows, columns;
+    int64_t stride;
+    const int32_t *ids;
+} fv_rows;
+
+/* Float32 scratch, with `pitch` floats from one row to the next. */
+typedef struct {
+    float *data;
+    int rows, columns;
+    int64_t pitch;
+} fv_block;
+
+/* ---- The tile GEMM ---- */
+
+/* The parts that a matrix X can play in a product with some Y. */
+enum {
+    FV_LEFT = 1,   /* X * Y */
+    FV_LEFT_T = 2, /* X' * Y */
+    FV_RIGHT = 4,  /* Y * X */
+    FV_RIGHT_T = 8 /* Y * X' */
+};
+
+/* A factor in the GEMM's own format. `step` bytes lead to the product's next row (left factor) or column
+ * (right factor), and `depth_step` bytes lead along the axis that is summed. */
+typedef struct {
+    const char *data;
+    int64_t step, depth_step;
+} fv_factor;
+
+/* A matrix in each of the forms that its roles need. */
+typedef struct {
+    char *memory;
+    int64_t bytes;
+    unsigned roles;
+    fv_factor left, left_t, right, right_t;
+} fv_tile;
+
+typedef struct {
+    /* The columns are a multiple of the kernels' lanes. The tile may point into the source. */
+    void (*load)(fv_tile *tile, fv_rows source);
+    /* product = left * right, or += with `add`. An element's bits depend on its own row and column alone.
+     * The columns are a multiple of the kernels' lanes; rows up to a multiple of 16 may be overwritten. */
+    void (*multiply)(fv_block product, fv_factor left, fv_factor right, int depth, bool add);
+    int32_t dtype; /* what `load` rounds to */
+    int tile_keys; /* the keys that attention takes at a time */
+} fv_gemm;
+
+#define FV_MAX_TILE_KEYS 128
+
+/* ---- Softmax, on blocks with a row for each key and a column for each head ---- */
+
+typedef struct {
+    float max[FV_MAX_HEADS], sum[FV_MAX_HEADS];
+    float rescale[FV_MAX_HEADS]; /* what the latest block multiplied earlier terms by */
+} fv_running_softmax;
+
+typedef struct {
+    float lse[FV_MAX_HEADS], key_share[FV_MAX_HEADS], delta[FV_MAX_HEADS];
+    float ds_sum[FV_MAX_HEADS]; /* of ds as the GEMM will round it */
+} fv_softmax_gradient;
+
+/* ---- Selection ---- */
+
+/* Candidates in ascending order of id. Each array has room for FV_CANDIDATE_BATCH more than it ever holds. */
+typedef struct {
+    uint32_t *ranks;
+    int32_t *ids;
+    float *scores;
+    int count;
+    int64_t cutoff; /* a later candidate needs a higher rank than this; -1 admits all */
+} fv_candidates;
+
+#define FV_CANDIDATE_BATCH 256
+
+typedef struct {
+    const char *name;
+    int lanes;
+    const fv_gemm *gemm;      /* takes any type */
+    const fv_gemm *bf16_gemm; /* optional: faster, for inputs that bfloat16 holds exactly */
+
+    /* Converts `count` numbers, `stride` elements apart. Pads `to` with zeros to a multiple of the lanes. */
+    void (*widen)(float *to, const void *from, int32_t dtype, int count, int64_t stride);
+    /* to = factor * from, rounded to nearest. This and the next two take a multiple of the lanes. */
+    void (*narrow)(void *to, int32_t dtype, const float *from, float factor, int64_t count);
+    /* to += factor * from */
+    void (*add_scaled)(float *to, const float *from, float factor, int count);
+    float (*dot)(const float *a, const float *b, int count);
+    /* Adds row i of `from` to row ids[i] of `to`, in order. */
+    void (*scatter_add)(float *to, int64_t stride, const int32_t *ids, fv_block from);
+
+    /* Turns dot products into exp(scale * dot - max), and takes them into the running maximum and sum. */
+    void (*softmax)(fv_block dots, float scale, fv_running_softmax *state);
+    /* Turns q . kv into p and dout . kv into ds. */
+    void (*softmax_gradient)(fv_block p, fv_block ds, float scale, int32_t rounding,
+                             fv_softmax_gradient *state);
+    /* ds = scale * (ds - residual * p), with a residual for each column */
+    void (*correct_gradient)(fv_block p, fv_block ds, const float *residual, float scale);
+
+    /* scores[j] = scale * key_scales[j] * sum_h weights[h] * relu(dots[h,j]); key_scales may be NULL. */
+    void (*weigh_heads)(float *scores, fv_block dots, const float *weights, const float *key_scales,
+                        float scale);
+    /* Appends those of a batch of scores, with ids from `first_id`, that beat the cut-off. */
+    void (*admit)(fv_candidates *candidates, const float *scores, int count, int32_t first_id);
+    /* Drops all but the best `keep`, where 0 < keep < count, and raises the cut-off. */
+    void (*keep_best)(fv_candidates *candidates, int keep);
+} fv_kernels;
+
+/* The fastest kernels that run here, or those that FOVEAL_CPU_ISA names. NULL if those do not run here. */
+const fv_kernels *fv_cpu_kernels(void);
+
+/* The `refusal` of every operator that uses the kernels. */
+const char *fv_cpu_refusal(const void *args, const fv_device *device);

@@ -1,0 +1,64 @@
+/* Scratch for the tile GEMM, and views of tensors and scratch as its inputs. */
+#pragma once
+
+#include "cpu/kernels.h"
+
+#define FV_CACHE_LINE 64
+
+/* An odd number of cache lines, so that a column's elements spread over all of the cache's sets. */
+static inline int64_t fv_pitch_bytes(int64_t row_bytes) {
+    return (fv_ceil_div(row_bytes, FV_CACHE_LINE) | 1) * FV_CACHE_LINE;
+}
+
+static inline fv_block fv_take_block(fv_arena *arena, int rows, int columns) {
+    int64_t pitch_bytes = fv_pitch_bytes(columns * (int64_t)sizeof(float));
+    return (fv_block){fv_arena_take(arena, fv_round_up(rows, 16) * pitch_bytes), rows, columns,
+                      pitch_bytes / (int64_t)sizeof(float)};
+}
+
+/* Room for two float32 forms or four 16-bit ones, however a GEMM pads them. */
+static inline fv_tile fv_take_tile(fv_arena *arena, int rows, int columns, unsigned roles) {
+    int64_t bytes = (fv_round_up(rows, 32) + 32) * (fv_round_up(columns, 32) + 32) * 8;
+    return (fv_tile){.memory = fv_arena_take(arena, bytes), .bytes = bytes, .roles = roles};
+}
+
+static inline const fv_gemm *fv_gemm_for(const fv_kernels *kernels, int32_t dtype) {
+    bool exact = dtype == FV_BFLOAT16 || dtype == FV_FLOAT8_E4M3;
+    return exact && kernels->bf16_gemm ? kernels->bf16_gemm : kernels->gemm;
+}
+
+static inline void *fv_element(const fv_tensor *t, int64_t offset) {
+    return (char *)t->data + offset * fv_dtype_bytes(t->dtype);
+}
+
+static inline const char *fv_row(const fv_rows *rows, int i) {
+    return (const char *)rows->data +
+           (rows->ids ? rows->ids[i] : i) * rows->stride * fv_dtype_bytes(rows->dtype);
+}
+
+static inline float *fv_block_row(fv_block block, int64_t i) { return block.data + i * block.pitch; }
+
+static inline fv_block fv_corner(fv_block block, int rows, int columns) {
+    return (fv_block){block.data, rows, columns, block.pitch};
+}
+
+static inline fv_rows fv_block_rows(fv_block block) {
+    return (fv_rows){block.data, FV_FLOAT32, block.rows, block.columns, block.pitch, NULL};
+}
+
+/* The factor without its first `count` rows (left) or columns (right). */
+static inline fv_factor fv_skip(fv_factor factor, int64_t count) {
+    factor.data += count * factor.step;
+    return factor;
+}
+
+/* Gathered rows defeat the hardware's prefetcher, so a loop over them asks for later ones itself. */
+static inline void fv_prefetch_ahead(const fv_rows *rows, int i) {
+    enum { AHEAD = 4 };
+    if (!rows->ids) return;
+    int bytes = rows->columns * fv_dtype_bytes(rows->dtype);
+    for (int next = i ? i + AHEAD : 1; next <= i + AHEAD && next < rows->rows; next++) {
+        const char *row = fv_row(rows, next);
+        for (int at = 0; at < bytes; at += FV_CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
+    }
+}

@@ -1,0 +1,11 @@
+/* All of the vector code, and the initialiser of its fv_kernels. */
+#pragma once
+
+#include "cpu/vector/gemm.h"
+#include "cpu/vector/selection.h"
+#include "cpu/vector/softmax.h"
+
+#define VECTOR_KERNELS                                                                                       \
+    .lanes = LANES, .gemm = &float32_gemm, .widen = widen, .narrow = narrow, .add_scaled = add_scaled,       \
+    .dot = dot, .scatter_add = scatter_add, .softmax = softmax, .softmax_gradient = softmax_gradient,        \
+    .correct_gradient = correct_gradient, .weigh_heads = weigh_heads, .admit = admit, .keep_best = keep_best

@@ -1,0 +1,28 @@
+/* Compaction of ids on the CPU. A task is a row. */
+#include "cpu/parallel.h"
+#include "rules/compact.h"
+
+static void compact_row(const void *arguments, int worker, int64_t row) {
+    (void)worker;
+    const fv_compact_indices_args *args = arguments;
+    fv_compact_row r = fv_start_compact_row(args, row);
+    int64_t width = args->indices.shape[1];
+    int32_t *restrict out = args->out_indices.data, count = 0;
+    /* A dead id is written and then overwritten, which is cheaper than a branch that cannot be predicted. */
+    for (int32_t slot = 0; slot < r.length; slot++) {
+        int32_t id = fv_compact_slot(args, r, slot);
+        out[row * width + count] = id;
+        count += id != FV_DEAD;
+    }
+    for (int64_t slot = count; slot < width; slot++) out[row * width + slot] = FV_DEAD;
+    ((int32_t *)args->out_lengths.data)[row] = count;
+}
+
+static fv_status run(const void *args, const fv_call *call) {
+    const fv_tensor *indices = &((const fv_compact_indices_args *)args)->indices;
+    fv_run_tasks(compact_row, args, indices->shape[0],
+                 fv_worker_count(&call->device, 3.0 * (double)fv_element_count(indices)));
+    return FV_OK;
+}
+
+FV_IMPL fv_compact_indices_cpu = {.backends = FV_BACKEND_CPU, .run = run};
