@@ -1,0 +1,48 @@
+"""The back ends that this machine can test. Every kernel test reaches the library through one of these."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+
+import foveal
+from foveal import _C, _native
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # the value of FOVEAL_BACKEND
+    device: str  # where its buffers live
+    extension: ModuleType = _C
+    emulated: bool = False  # GPU kernels on host memory: only tests marked `small` run
+
+    @property
+    def id(self):
+        return f"emulated_{self.name}" if self.emulated else self.name
+
+    @property
+    def place(self):
+        """The device that the library is told of."""
+        return _C.CPU if self.name == "cpu" else 0
+
+    @property
+    def dtypes(self):
+        halves = [torch.bfloat16, torch.float16]
+        return [*halves, torch.float32] if self.name == "cpu" else halves
+
+    def takes_attention(self, dim, d_v):
+        """The only refusal that the tests accept."""
+        return self.name != "sm90" or (dim in (512, 576) and d_v == 512)
+
+    def present(self, value):
+        """A field as the extension should see it."""
+        if self.emulated and isinstance(value, torch.Tensor):
+            return _native.describe(value, place=self.place)
+        return value
+
+
+def available():
+    found = [Backend("cpu", "cpu")]
+    if torch.cuda.is_available():
+        found += [Backend(name, "cuda") for name in reversed(foveal.device_info("cuda").backends)]
+    return found

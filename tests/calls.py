@@ -1,0 +1,148 @@
+"""Calls the C operators with guard bytes round every buffer, and junk in the outputs and the workspace."""
+
+import math
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from foveal import Selection, _native
+
+GUARD = 4096  # more than a row of kv
+
+
+class Output(NamedTuple):
+    shape: tuple
+    dtype: torch.dtype
+
+
+def _junk(dtype):
+    """A byte that repeats to NaN in every float type. As an integer it is -1, which passes for padding."""
+    return 0xFF if dtype.is_floating_point or dtype == torch.uint8 else 0x01
+
+
+class Library:
+    def __init__(self, backend, *, bare=False):
+        self.backend = backend
+        self.guard = 0 if bare else GUARD
+        self.home = "cpu" if bare else backend.device  # where tests keep inputs, results and references
+
+    def _allocate(self, size, dtype, lead=0):
+        """Bytes between two guards, and a function that says whether the guards are whole."""
+        start = self.guard + lead
+        memory = torch.empty(start + size + self.guard, dtype=torch.uint8, device=self.backend.device)
+        if self.guard:
+            memory.fill_(_junk(dtype))
+
+        def guards_whole():
+            return (torch.cat([memory[:start], memory[start + size :]]) == _junk(dtype)).all()
+
+        return memory[start : start + size], guards_whole
+
+    def _input(self, tensor):
+        """A copy with the same strides and alignment, and a function that says whether it is untouched."""
+        source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+        memory, guards_whole = self._allocate(len(source), tensor.dtype)
+        typed = memory.copy_(source).view(tensor.dtype)
+        copy = typed.as_strided(
+            tensor.shape, tensor.stride(), typed.storage_offset() + tensor.storage_offset()
+        )
+        return copy, lambda: guards_whole() & (memory == source.to(memory.device)).all()
+
+    def _output(self, output):
+        memory, guards_whole = self._allocate(math.prod(output.shape) * output.dtype.itemsize, output.dtype)
+        return memory.view(output.dtype).view(output.shape), guards_whole
+
+    def _ordered(self, op, fields):
+        names = self.backend.extension.fields(op)
+        assert set(fields) <= set(names)
+        return [self.backend.present(fields.get(name)) for name in names]
+
+    def workspace_bytes(self, op, **fields):
+        """The plan for meta tensors, so that any size can be asked about."""
+        for name, value in fields.items():
+            if isinstance(value, torch.Tensor):
+                fields[name] = _native.describe(value, address=256, place=self.backend.place)
+        return self.backend.extension.plan(op, *self._ordered(op, fields))[1]
+
+    def call(self, op, **fields):
+        """Runs an operator. Returns a tensor for each field that is an Output."""
+        outputs = [name for name, value in fields.items() if isinstance(value, Output)]
+        checks = {}
+        for name, value in fields.items():
+            if isinstance(value, torch.Tensor | Output):
+                fields[name], checks[name] = self._output(value) if name in outputs else self._input(value)
+        ordered = self._ordered(op, fields)
+        chosen, size = self.backend.extension.plan(op, *ordered)
+        assert chosen == self.backend.name
+        workspace, checks["the workspace"] = self._allocate(
+            size, torch.uint8, lead=3
+        )  # any alignment will do
+        self.backend.extension.run(op, workspace, *ordered)
+
+        if self.guard:
+            whole = torch.stack([check() for check in checks.values()]).tolist()
+            assert all(whole), f"{op} wrote out of place: {dict(zip(checks, whole, strict=True))}"
+        return {name: fields[name].to(self.home) for name in outputs}
+
+    def skip_unless_typed(self, dtype):
+        if dtype not in (*self.backend.dtypes, torch.float8_e4m3fn):
+            pytest.skip(f"only the CPU takes {dtype}")
+
+    def forward(self, case):
+        tokens, heads, dim = case.q.shape
+        self.skip_unless_typed(case.q.dtype)
+        if not self.backend.takes_attention(dim, case.d_v):
+            pytest.skip(f"{self.backend.name} leaves this shape to sm80")
+        out = Output((tokens, heads, case.d_v), case.q.dtype)
+        lse = Output((tokens, heads), torch.float32)
+        return self.call("attention_forward", **case.inputs(), out=out, lse=lse)
+
+    def backward(self, case, forward, *, dkv_dtype=None, **options):
+        return self.call(
+            "attention_backward",
+            **case.inputs(),
+            **forward,
+            **options,
+            dout=case.dout,
+            dq=Output(case.q.shape, case.q.dtype),
+            dkv=Output(case.kv.shape, dkv_dtype or case.kv.dtype),
+            d_sink=None if case.sink is None else Output(case.sink.shape, torch.float32),
+        )
+
+    def attention(self, case, **options):
+        forward = self.forward(case)
+        return forward | self.backward(case, forward, **options)
+
+    def _select(self, op, rows, width, with_scores, **inputs):
+        result = self.call(
+            op,
+            **inputs,
+            out_indices=Output((rows, width), torch.int32),
+            out_lengths=Output((rows,), torch.int32),
+            out_scores=Output((rows, width), torch.float32) if with_scores else None,
+        )
+        return Selection(*result.values())
+
+    def topk(self, scores, k, lengths=None, *, with_scores=True):
+        return self._select("topk", len(scores), k, with_scores, scores=scores, lengths=lengths)
+
+    def indexer_topk(self, case, k, *, with_scores=True):
+        self.skip_unless_typed(case.q.dtype)
+        return self._select("indexer_topk", len(case.q), k, with_scores, **case.inputs())
+
+    def indexer_scores(self, case):
+        self.skip_unless_typed(case.q.dtype)
+        scores = Output((len(case.q), len(case.k)), torch.float32)
+        return self.call("indexer_scores", **case.inputs(), scores=scores)["scores"]
+
+    def key_ranges(self, tokens, **fields):
+        bound = Output((tokens,), torch.int32)
+        return tuple(self.call("key_ranges", **fields, starts=bound, ends=bound).values())
+
+    def compact_indices(self, indices, **fields):
+        outputs = {
+            "out_indices": Output(indices.shape, torch.int32),
+            "out_lengths": Output((len(indices),), torch.int32),
+        }
+        return Selection(*self.call("compact_indices", indices=indices, **fields, **outputs).values())

@@ -1,0 +1,80 @@
+"""Holds results to the documented error bounds."""
+
+import torch
+
+import reference
+from cases import FP8
+
+# Relative L2 error against float64 on the same inputs.
+BOUNDS = {"out": 4e-3, "dq": 6e-3, "dkv": 6e-3, "d_sink": 2e-2}
+FLOAT32_BOUND = 2e-5  # about 300 roundings of 2^-24
+SCORE_BOUND, FP8_SCORE_BOUND = 1e-5, 1e-3
+# The bounds are on averages. One row has few roundings to average over, so it gets this much more.
+ROW_SLACK = 4
+
+
+def assert_near(name, got, truth, bound, *, cancels=False):
+    """Bounds the whole tensor's error and each row's. A row with no terms must be exactly zero.
+
+    The whole is measured against the true norm. With `cancels`, for cases in which that may be zero or by
+    chance close to it, it is measured against the norm of the terms where that is larger.
+    """
+    assert got.numel() == truth.value.numel()
+    assert got.isfinite().all(), f"{name} is not finite"
+    if not got.numel():
+        return
+    errors = (got.double().view_as(truth.value) - truth.value).norm(dim=-1)
+    norms = truth.value.norm(dim=-1)
+    assert not errors[(truth.terms == 0) & (norms == 0)].any(), f"{name} is not zero where nothing adds to it"
+
+    info = torch.finfo(got.dtype)
+    underflow = info.smallest_normal * info.eps * truth.value.shape[-1] ** 0.5
+    errors = (errors - underflow).clamp(min=0)
+    size = max(norms.norm(), truth.terms.norm()) if cancels else norms.norm()
+    assert errors.norm() <= bound * size, f"{name} is off by {errors.norm() / size:.2e}, over {bound:.0e}"
+
+    # A probability far below its row's largest may underflow in 16 bits, so tiny rows count as this size.
+    least = 1e-3 * truth.terms.square().mean().sqrt()
+    excess = errors / torch.maximum(norms, truth.terms).clamp(min=least + 1e-300)
+    worst = [int(i) for i in torch.unravel_index(excess.argmax(), excess.shape)] if excess.ndim else []
+    assert excess.max() <= ROW_SLACK * bound, f"{name}{worst} is off by {excess.max():.2e}"
+
+
+def assert_attention(got, case, *, truth=None, cancels=False):
+    """Checks each of out, lse, dq, dkv and d_sink that `got` holds."""
+    truth = truth or reference.attention(case)
+    for name, value in got.items():
+        if name == "lse":
+            # float32 logits, summed by tensor cores that truncate
+            torch.testing.assert_close(value.double(), truth["lse"], rtol=2e-5, atol=1e-4)
+        else:
+            bound = FLOAT32_BOUND if case.q.dtype == torch.float32 else BOUNDS[name]
+            assert_near(name, value, truth[name], bound, cancels=cancels)
+
+
+def assert_scores(got, case, backend_name, *, cancels=False):
+    visible = reference.visible_keys(case)
+    assert (got[~visible] == -torch.inf).all()
+    bound = FP8_SCORE_BOUND if case.q.dtype == FP8 and backend_name != "cpu" else SCORE_BOUND
+    assert_near("scores", got.where(visible, 0), reference.indexer_scores(case), bound, cancels=cancels)
+
+
+def assert_selection(got, want):
+    """No tolerance. Scores are compared if `got` has them."""
+    for name, value in got._asdict().items():
+        if value is not None:
+            torch.testing.assert_close(
+                value,
+                getattr(want, name),
+                rtol=0,
+                atol=0,
+                equal_nan=True,
+                msg=lambda text, n=name: f"{n}: {text}",
+            )
+
+
+def assert_same_bits(got, want, names=None):
+    for name in names or want:
+        assert got[name].shape == want[name].shape
+        bits = [result[name].contiguous().view(torch.uint8) for result in (got, want)]
+        assert torch.equal(*bits), f"{name} differs"
