@@ -25,7 +25,7 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
-file(GLOB gpu_sources CONFIGURE_DEPENDS src/gpu/*.cu src/ops/*/*.cu)
+file(GLOB gpu_sources CONFIGURE_DEPENDS src/gpu/*.cu src/gpu/*/*.cu src/ops/*/*.cu)
 set(sm90_sources ${gpu_sources})
 list(FILTER sm90_sources INCLUDE REGEX "/sm90[^/]*$")
 list(FILTER gpu_sources EXCLUDE REGEX "/sm90[^/]*$")

@@ -13,3 +13,12 @@ FV_RULE uint32_t fv_score_rank(float score) {
     memcpy(&bits, &score, sizeof bits);
     return bits >> 31 ? 0u - bits : bits | 0x80000000u;
 }
+
+/* For rank > 0: the scores of at least this rank are those that compare >= the result. */
+FV_RULE float fv_rank_score(uint32_t rank) {
+    if (rank <= fv_score_rank(-INFINITY)) return -INFINITY;
+    uint32_t bits = rank >> 31 ? rank & 0x7fffffffu : 0u - rank;
+    float score;
+    memcpy(&score, &bits, sizeof score);
+    return score;
+}

@@ -49,6 +49,22 @@ void bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, 
                                      }});
 }
 
+void tile_load(uint32_t to, const char *from, int64_t stride, int rows, int64_t live_rows, uint32_t barrier,
+               Site site) {
+    uint32_t bytes = 128 * rows;
+    check_bulk(bytes, site);
+    find_mbarrier(*self->block, barrier, site);
+    char *panel = start_load(to, nullptr, bytes, 1024, false, site).to;
+    auto land_tile = [=, block = self->block] {
+        for (int64_t row = 0; row < rows; row++)
+            for (int64_t chunk = 0; chunk < 8; chunk++)
+                land({panel + 128 * row + 16 * (chunk ^ row % 8),
+                      row < live_rows ? from + row * stride + 16 * chunk : nullptr, 16});
+        signal_mbarrier(*block, barrier, 0, -(int64_t)bytes, site);
+    };
+    self->block->landings.push_back({barrier, land_tile});
+}
+
 void bulk_store(void *to, uint32_t from, uint32_t bytes, bool add, Site site) {
     check_bulk(bytes, site);
     check_global(to, 16, site);

@@ -5,7 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 enable_language(CXX)
 find_package(CUDAToolkit REQUIRED) # for the headers that define the number and vector types
 
-file(GLOB gpu_sources CONFIGURE_DEPENDS src/gpu/*.cu src/ops/*/*.cu)
+file(GLOB gpu_sources CONFIGURE_DEPENDS src/gpu/*.cu src/gpu/*/*.cu src/ops/*/*.cu)
 file(GLOB emulator_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
 set_source_files_properties(${gpu_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
 

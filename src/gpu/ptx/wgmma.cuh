@@ -28,6 +28,7 @@ FV_DEVICE void fv_wgmma_pin(float (&d)[COUNT]) {
 #define FV_D32(i) FV_D8(i), FV_D8(i + 8), FV_D8(i + 16), FV_D8(i + 24)
 #define FV_OPERANDS_32 FV_D8(0), FV_D8(8)
 #define FV_OPERANDS_64 FV_D32(0)
+#define FV_OPERANDS_96 FV_D32(0), FV_D8(32), FV_D8(40)
 #define FV_OPERANDS_128 FV_D32(0), FV_D32(32)
 #define FV_OPERANDS_256 FV_D32(0), FV_D32(32), FV_D32(64), FV_D32(96)
 
@@ -38,6 +39,7 @@ FV_DEVICE void fv_wgmma_pin(float (&d)[COUNT]) {
 #define FV_FIRST_120 FV_FIRST_60 FV_TEN(6) FV_TEN(7) FV_TEN(8) FV_TEN(9) FV_TEN(10) FV_TEN(11)
 #define FV_NAMES_32 FV_FIRST_10 ",%10,%11,%12,%13,%14,%15"
 #define FV_NAMES_64 FV_FIRST_30 ",%30,%31"
+#define FV_NAMES_96 FV_FIRST_30 FV_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define FV_NAMES_128 FV_FIRST_60 ",%60,%61,%62,%63"
 #define FV_NAMES_256 FV_FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
@@ -65,9 +67,10 @@ FV_DEVICE void fv_wgmma_pin(float (&d)[COUNT]) {
 
 template <int TYPE, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
 FV_DEVICE void fv_wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
-    static_assert(N == 32 || N == 64 || N == 128 || N == 256, "no such width");
+    static_assert(N == 32 || N == 64 || N == 96 || N == 128 || N == 256, "no such width");
     FV_WGMMA_SHARED(32, 16, 17, 18, 19, 20);
     FV_WGMMA_SHARED(64, 32, 33, 34, 35, 36);
+    FV_WGMMA_SHARED(96, 48, 49, 50, 51, 52);
     FV_WGMMA_SHARED(128, 64, 65, 66, 67, 68);
     FV_WGMMA_SHARED(256, 128, 129, 130, 131, 132);
 }

@@ -159,6 +159,7 @@ FV_STORE(__stwt)
     }
 FV_ATOMIC(atomicAdd, old + value)
 FV_ATOMIC(atomicSub, old - value)
+FV_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 FV_ATOMIC(atomicMin, min(old, value))
 FV_ATOMIC(atomicMax, max(old, value))
 FV_ATOMIC(atomicAnd, old &value)

@@ -1,0 +1,132 @@
+/* Selection from rows of scores in memory. A block is one team, owns one part of a row, and keeps its list in
+ * shared memory. It reads a sample, then the part once, and once more if the guess was too high. */
+#include "gpu/select/rows.h"
+
+#include "gpu/select/selector.cuh"
+
+enum { WARPS = 8, THREADS = 32 * WARPS, STEP = WARPS * FV_WARP_STEP };
+
+struct rows_params {
+    fv_tensor scores, lengths;
+    const int32_t *names; /* in a merge: the id of each score, FV_DEAD where there is none */
+    fv_split split;
+    bool needs_scores;
+    int capacity, guess_place;
+};
+
+struct rows_shared {
+    uint32_t bins[4 * THREADS], words[2 * WARPS];
+    /* The list follows. */
+};
+
+/* Offers the numbers of a strand that lie in the range. Number i has the id i + origin. */
+FV_DEVICE void offer_range(fv_selector<WARPS, 1> &s, const fv_strand &from, fv_range range, int origin,
+                           const int32_t *names) {
+    int start = fv_step_start<FV_STEP_CHUNKS>(s.team);
+    uint32_t bits[FV_STEP_VALUES] = {}, mask = 0;
+    /* Each turn loads the next step while it offers this one. */
+    for (int base = -STEP; base < range.end; base += STEP) {
+        float scores[FV_STEP_VALUES];
+        fv_step_floats(scores, bits, from.dtype);
+        uint32_t offered = mask;
+        int first = base + start;
+        mask = fv_step_mask<FV_STEP_CHUNKS>(first + STEP, range);
+        if (mask) fv_step_load(bits, from, first + STEP, mask);
+        if (base < 0) continue;
+        if (names) {
+            uint32_t exist = offered;
+#pragma unroll
+            for (int i = 0; i < FV_STEP_VALUES; i++)
+                if (exist >> i & 1 && names[first + origin + fv_step_offset(i)] < 0) offered ^= 1u << i;
+        }
+        fv_selector_offer(s, scores, first + origin, offered);
+    }
+}
+
+FV_KERNEL(THREADS, 3) select_rows(FV_PARAMS(rows_params) p) {
+    rows_shared *shared = (rows_shared *)fv_shared_memory();
+    fv_selector<WARPS, 1> s = {
+        {(int)threadIdx.x, 1, shared->words, 0}, (fv_candidate *)(shared + 1), shared->bins, p.capacity};
+    int topk = (int)p.split.out.indices.shape[1], part = (int)blockIdx.x % p.split.parts;
+    int64_t row = blockIdx.x / p.split.parts;
+    fv_range whole = {0, fv_row_length(&p.lengths, row, p.scores.shape[1])};
+    fv_range range = fv_range_part(whole, part, p.split.parts);
+    if (topk == 0) return fv_selection_pad(s.team, p.split.out, blockIdx.x, 0);
+    if (whole.end <= topk && !p.needs_scores) return fv_selection_all(s.team, p.split.out, blockIdx.x, range);
+
+    /* Number the scores from an aligned address, at most 3 elements before the first. */
+    int bytes = fv_dtype_bytes(p.scores.dtype), length = range.end - range.start;
+    int64_t stride = p.scores.stride[1];
+    const char *data =
+        (const char *)p.scores.data + (row * p.scores.stride[0] + range.start * stride) * bytes;
+    int skipped = stride == 1 ? (int)((uintptr_t)data >> bytes / 2 & 3) : 0;
+    fv_strand from = {data - skipped * bytes, p.scores.dtype, stride, 0};
+    const int32_t *names = p.names ? p.names + row * p.scores.shape[1] : NULL;
+
+    /* Memory comes in sectors anyway, so the samples are whole chunks. */
+    bool sampling = length > p.capacity;
+    uint32_t guess = 0;
+    for (;;) {
+        from.chunk_stride = 4 * stride * (sampling ? FV_SAMPLE_STRIDE : 1);
+        int end = sampling ? length / (4 * FV_SAMPLE_STRIDE) * 4 : skipped + length;
+        fv_selector_reset(s, sampling ? p.guess_place : topk, guess);
+        offer_range(s, from, {skipped, end}, range.start - skipped, sampling ? NULL : names);
+        fv_selector_prune(s);
+        if (!sampling && !(guess && fv_selector_starved(s, length))) break;
+        guess = sampling ? fv_selector_guess(s) : 0;
+        sampling = false;
+    }
+    fv_selector_write(s, p.split.out, blockIdx.x, names);
+}
+
+static fv_status launch(rows_params &p, const fv_call *call) {
+    int topk = (int)p.split.out.indices.shape[1];
+    p.capacity = fv_list_capacity(topk, STEP);
+    p.guess_place = fv_guess_place(topk);
+    return fv_launch(select_rows, p.scores.shape[0] * p.split.parts, THREADS,
+                     sizeof(rows_shared) + p.capacity * sizeof(fv_candidate), call, p);
+}
+
+fv_status fv_select_rows(const fv_tensor *scores, const fv_tensor *lengths, const fv_split *split,
+                         bool needs_scores, const fv_call *call) {
+    rows_params p = {*scores, *lengths, NULL, *split, needs_scores};
+    return launch(p, call);
+}
+
+fv_status fv_merge_parts(const fv_split *split, const fv_selection *out, const fv_call *call) {
+    if (split->parts == 1) return FV_OK;
+    int64_t shape[] = {out->indices.shape[0], split->parts * out->indices.shape[1]};
+    fv_tensor scores = fv_contiguous(split->out.scores.data, FV_FLOAT32, call->device.index, 2, shape);
+    rows_params p = {scores, {}, (const int32_t *)split->out.indices.data, {1, *out}, true};
+    return launch(p, call);
+}
+
+int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhead, int64_t most) {
+    int best = 1;
+    double soonest = INFINITY;
+    for (int parts = 1; parts <= fv_min(most, at_once) && items < 4 * at_once; parts++) {
+        /* The merge reads every part's selection, at a small fraction of the cost of making it. */
+        double merge = parts == 1 ? 0 : (double)overhead * (1 + parts / 16.0);
+        double time = (double)fv_ceil_div(items * parts, at_once) * (double)(keys / parts + overhead) + merge;
+        if (time < soonest) best = parts, soonest = time;
+    }
+    return best;
+}
+
+int64_t fv_most_parts(const fv_selection *out) {
+    int64_t slots = fv_element_count(&out->indices);
+    return slots ? (48 << 20) / (int64_t)sizeof(fv_candidate) / (slots + out->lengths.shape[0]) : 1;
+}
+
+fv_split fv_split_rows(const fv_selection *out, int parts, fv_arena *arena) {
+    if (parts == 1) return {1, *out};
+    int64_t shape[] = {out->indices.shape[0] * parts, out->indices.shape[1]};
+    int32_t device = out->indices.device;
+    fv_split split = {parts, {}};
+    split.out.indices =
+        fv_contiguous(fv_arena_take(arena, 4 * shape[0] * shape[1]), FV_INT32, device, 2, shape);
+    split.out.scores =
+        fv_contiguous(fv_arena_take(arena, 4 * shape[0] * shape[1]), FV_FLOAT32, device, 2, shape);
+    split.out.lengths = fv_contiguous(fv_arena_take(arena, 4 * shape[0]), FV_INT32, device, 1, shape);
+    return split;
+}

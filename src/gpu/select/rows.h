@@ -1,0 +1,26 @@
+/* Selection from rows of scores in memory, and the splitting of rows that are too few to fill the GPU. */
+#pragma once
+
+#include "core/backend.h"
+
+/* Each row is cut into `parts`. Part p of row t selects into row t * parts + p of `out`. */
+typedef struct {
+    int parts;
+    fv_selection out;
+} fv_split;
+
+/* The number of parts that ends soonest when `items` pieces of work, over `keys` each, run `at_once` at a
+ * time. Each part costs as much again as `overhead` keys. */
+int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhead, int64_t most);
+
+/* The most parts whose selections fit in the workspace. */
+int64_t fv_most_parts(const fv_selection *out);
+
+/* With one part, that is `out` itself and takes no workspace. */
+fv_split fv_split_rows(const fv_selection *out, int parts, fv_arena *arena);
+
+/* Selects from the parts' selections. */
+fv_status fv_merge_parts(const fv_split *split, const fv_selection *out, const fv_call *call);
+
+fv_status fv_select_rows(const fv_tensor *scores, const fv_tensor *lengths, const fv_split *split,
+                         bool needs_scores, const fv_call *call);

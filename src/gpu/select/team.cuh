@@ -1,0 +1,64 @@
+/* A team is WARPS consecutive warps that work on one row. All of its threads make the same calls. */
+#pragma once
+
+#include "gpu/ptx/sync.cuh"
+
+#define FV_ALL_LANES 0xffffffffu
+
+template <int WARPS>
+struct fv_team {
+    int thread;      /* 0 to 32 * WARPS - 1 */
+    int barrier;     /* a named barrier of its own, if WARPS > 1 */
+    uint32_t *words; /* 2 * WARPS of shared memory, if WARPS > 1 */
+    int turn;        /* which half of them is next; with two halves an exchange needs only one barrier */
+};
+
+template <int WARPS>
+FV_DEVICE void fv_team_sync(const fv_team<WARPS> &team) {
+    if constexpr (WARPS == 1)
+        __syncwarp();
+    else
+        fv_barrier_sync(team.barrier, 32 * WARPS);
+}
+
+/* Each warp gives one value. Lane w gets that of warp w, and the other lanes get 0. */
+template <int WARPS>
+FV_DEVICE uint32_t fv_team_exchange(fv_team<WARPS> &team, uint32_t value) {
+    int lane = team.thread % 32;
+    uint32_t *words = team.words + team.turn;
+    team.turn ^= WARPS;
+    if (lane == 0) words[team.thread / 32] = value;
+    fv_team_sync(team);
+    return lane < WARPS ? words[lane] : 0;
+}
+
+template <int WARPS>
+FV_DEVICE uint32_t fv_team_max(fv_team<WARPS> &team, uint32_t value) {
+    value = __reduce_max_sync(FV_ALL_LANES, value);
+    if constexpr (WARPS > 1) value = __reduce_max_sync(FV_ALL_LANES, fv_team_exchange(team, value));
+    return value;
+}
+
+typedef struct {
+    uint32_t before, total;
+} fv_sums;
+
+/* The sums of a value over the lanes below this one, and over the warp. */
+FV_DEVICE fv_sums fv_warp_sums(uint32_t value) {
+    uint32_t sum = value;
+#pragma unroll
+    for (unsigned distance = 1; distance < 32; distance *= 2) {
+        uint32_t below = __shfl_up_sync(FV_ALL_LANES, sum, distance);
+        if (threadIdx.x % 32 >= distance) sum += below;
+    }
+    return {sum - value, __shfl_sync(FV_ALL_LANES, sum, 31)};
+}
+
+/* Each warp gives one value: its sums over the warps below this one, and over the team. */
+template <int WARPS>
+FV_DEVICE fv_sums fv_team_sums(fv_team<WARPS> &team, uint32_t value) {
+    if constexpr (WARPS == 1) return {0, value};
+    uint32_t theirs = fv_team_exchange(team, value);
+    return {__reduce_add_sync(FV_ALL_LANES, team.thread % 32 < team.thread / 32 ? theirs : 0),
+            __reduce_add_sync(FV_ALL_LANES, theirs)};
+}
