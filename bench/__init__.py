@@ -1,0 +1,1 @@
+"""Times foveal's operators beside plain PyTorch and any installed peer. Run it as `python -m bench`."""

@@ -1,0 +1,114 @@
+"""The shapes and id patterns that the benchmark runs."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+OPERATORS = ("forward", "backward", "indexer_topk", "indexer_scores", "topk", "host")
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
+KI = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """The queries are the last `tokens` of a causal sequence of `keys` tokens. A size of 0 does not apply."""
+
+    op: str
+    tokens: int
+    keys: int
+    heads: int = 0
+    dim: int = 0
+    topk: int = 0
+    dtype: str = "bf16"
+    pattern: str = ""
+    deterministic: bool = False
+    """Also time the backward under `torch.use_deterministic_algorithms`."""
+    host: bool = False
+    """Time the host's share of the call."""
+
+    @property
+    def group(self) -> str:
+        return "host" if self.host else self.op
+
+    @property
+    def label(self) -> str:
+        sizes = {"T": self.tokens, "N": self.keys, "H": self.heads, "D": self.dim, "K": self.topk}
+        words = [
+            f"{axis}{size // KI}K" if axis in "TN" and size % KI == 0 else f"{axis}{size}"
+            for axis, size in sizes.items()
+            if size
+        ]
+        return " ".join(filter(None, [self.op if self.host else "", *words, self.dtype, self.pattern]))
+
+
+def _both_ways(forward: list[Case]) -> list[Case]:
+    return [*forward, *(replace(case, op="backward") for case in forward)]
+
+
+def _host() -> list[Case]:
+    return [
+        Case(op="forward", tokens=1, keys=256, heads=16, dim=64, topk=16, pattern="chance", host=True),
+        Case(op="indexer_topk", tokens=1, keys=256, heads=4, topk=16, host=True),
+        Case(op="topk", tokens=1, keys=256, topk=16, dtype="fp32", host=True),
+    ]
+
+
+def gpu_cases() -> list[Case]:
+    glm = Case(op="forward", tokens=4 * KI, keys=32 * KI, heads=64, dim=576, topk=2048, pattern="chance")
+    attention = [
+        replace(glm, keys=8 * KI, deterministic=True),
+        replace(glm, deterministic=True),
+        replace(glm, keys=128 * KI),
+        replace(glm, heads=128, dim=512, topk=1152),
+        replace(glm, dim=512, topk=640),
+        *(replace(glm, pattern=pattern) for pattern in ("overlap40", "overlap90", "window", "unsorted")),
+        replace(glm, tokens=32 * KI),
+        *(replace(glm, heads=heads) for heads in (32, 16, 8)),
+        replace(glm, heads=16, pattern="overlap90"),
+        # Shapes that nothing is tuned for.
+        replace(glm, tokens=3001, keys=20011, heads=48, topk=1000, dtype="fp16"),
+        replace(glm, tokens=5000, keys=9000, heads=20, dim=192, topk=333),
+    ]
+    select = Case(op="indexer_topk", tokens=4 * KI, keys=32 * KI, heads=32, topk=2048, dtype="fp8")
+    top = replace(select, op="topk", heads=0, dtype="fp32")
+    return [
+        *_both_ways(attention),
+        replace(select, dtype="bf16"),
+        replace(select, heads=64),
+        replace(select, keys=128 * KI),
+        replace(select, tokens=128 * KI, keys=128 * KI),
+        replace(select, heads=64, topk=512),
+        replace(select, tokens=3001, keys=20011, heads=24, topk=1000, dtype="fp16"),
+        replace(select, op="indexer_scores", heads=64, topk=0),
+        top,
+        replace(top, keys=128 * KI),
+        replace(top, tokens=3001, keys=20011, topk=1000, dtype="bf16"),
+        *_host(),
+    ]
+
+
+def cpu_cases() -> list[Case]:
+    glm = Case(op="forward", tokens=64, keys=8 * KI, heads=64, dim=576, topk=2048, pattern="chance")
+    small = replace(glm, tokens=KI, keys=KI, heads=8, dim=64, topk=128, dtype="fp32")
+    attention = [
+        replace(glm, dtype="fp32"),
+        glm,
+        replace(glm, heads=16, dtype="fp32", pattern="overlap90"),
+        replace(glm, dim=512, topk=640, dtype="fp32", pattern="window"),
+        small,
+        replace(small, tokens=101, keys=999, heads=20, dim=192, topk=77, pattern="unsorted"),
+    ]
+    select = Case(op="indexer_topk", tokens=128, keys=8 * KI, heads=32, topk=2048, dtype="fp32")
+    top = Case(op="topk", tokens=512, keys=32 * KI, topk=2048, dtype="fp32")
+    return [
+        *_both_ways(attention),
+        select,
+        replace(select, dtype="bf16"),
+        replace(select, heads=64, dtype="fp8"),
+        replace(select, tokens=101, keys=999, heads=5, topk=77),
+        replace(select, op="indexer_scores", topk=0),
+        replace(select, op="indexer_scores", tokens=101, keys=999, heads=5, topk=0),
+        top,
+        replace(top, tokens=101, keys=999, topk=77),
+        *_host(),
+    ]
