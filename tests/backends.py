@@ -1,5 +1,6 @@
 """The back ends that this machine can test. Every kernel test reaches the library through one of these."""
 
+import os
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -15,15 +16,16 @@ class Backend:
     device: str  # where its buffers live
     extension: ModuleType = _C
     emulated: bool = False  # GPU kernels on host memory: only tests marked `small` run
+    gpu: int = 0
 
     @property
     def id(self):
-        return f"emulated_{self.name}" if self.emulated else self.name
+        return f"emulated_{self.name}_on_sm{_C.describe_device(self.gpu)[2]}" if self.emulated else self.name
 
     @property
     def place(self):
         """The device that the library is told of."""
-        return _C.CPU if self.name == "cpu" else 0
+        return _C.CPU if self.name == "cpu" else self.gpu
 
     @property
     def dtypes(self):
@@ -42,6 +44,9 @@ class Backend:
 
 
 def available():
+    if os.environ.get("FOVEAL_TEST_EMULATED"):
+        # The emulator's GPUs are a Hopper, an A100 with 163 KB of shared memory, and an Ada with 99 KB.
+        return [Backend(name, "cpu", emulated=True, gpu=gpu) for gpu, name in enumerate(["sm90", "sm80", "sm80"])]
     found = [Backend("cpu", "cpu")]
     if torch.cuda.is_available():
         found += [Backend(name, "cuda") for name in reversed(foveal.device_info("cuda").backends)]

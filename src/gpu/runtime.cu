@@ -1,6 +1,7 @@
 #include "gpu/runtime.h"
 
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "gpu/ptx/launch.cuh"
@@ -30,6 +31,21 @@ static fv_status describe(int32_t index, fv_device *device, char (&name)[256]) {
     return FV_OK;
 }
 
+/* FOVEAL_SHARED_KB makes a GPU act as one with less shared memory. Hopper's kernels need all of theirs. */
+static fv_status limit_shared_memory(fv_device *device) {
+    const char *text = getenv("FOVEAL_SHARED_KB");
+    if (!text || !text[0]) return FV_OK;
+    char *end;
+    long long limit = strtoll(text, &end, 10);
+    if (*end || limit < FV_LEAST_SHARED_BYTES / 1024)
+        return fv_fail(FV_INVALID, "FOVEAL_SHARED_KB must be a whole number, %d or more, got \"%s\"",
+                       FV_LEAST_SHARED_BYTES / 1024, text);
+    if (limit >= device->shared_bytes / 1024) return FV_OK;
+    device->shared_bytes = (int)limit * 1024;
+    device->backends &= ~(unsigned)FV_BACKEND_SM90;
+    return FV_OK;
+}
+
 fv_status fv_gpu_query(int32_t index, fv_device *device) {
     enum { MAX_GPUS = 256 };
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -45,7 +61,8 @@ fv_status fv_gpu_query(int32_t index, fv_device *device) {
     fv_status status = known[index].name ? FV_OK : describe(index, &known[index], names[index]);
     *device = known[index];
     pthread_mutex_unlock(&lock);
-    return status;
+    FV_TRY(status);
+    return limit_shared_memory(device);
 }
 
 fv_status fv_gpu_switch(int32_t index, int32_t *previous) {

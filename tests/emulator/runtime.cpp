@@ -1,4 +1,4 @@
-/* The CUDA runtime of a machine with one emulated GPU, whose memory is the host's. All work is done at once.
+/* The CUDA runtime of a machine with three emulated GPUs, whose memory is the host's. Calls are synchronous.
  */
 #include <cstdarg>
 #include <cstdio>
@@ -29,15 +29,21 @@ int setting(const char *name, int absent) {
 
 } // namespace emu
 
-cudaError_t cudaGetDeviceCount(int *count) { return *count = 1, cudaSuccess; }
-cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess; }
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+static const struct {
+    int capability;
+    size_t shared_kib;
+} chips[] = {{90, 227}, {80, 163}, {89, 99}};
+
+static thread_local int current_device;
+
+cudaError_t cudaGetDeviceCount(int *count) { return *count = std::size(chips), cudaSuccess; }
+cudaError_t cudaGetDevice(int *device) { return *device = current_device, cudaSuccess; }
+cudaError_t cudaSetDevice(int device) { return current_device = device, cudaSuccess; }
 const char *cudaGetErrorName(cudaError_t) { return "cudaError"; }
 const char *cudaGetErrorString(cudaError_t) { return "the emulated runtime refused a call"; }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
-    int capability = emu::setting("FOVEAL_EMULATOR_CAPABILITY", 90);
-    size_t shared_kib = capability == 80 ? 163 : capability == 90 || capability == 100 ? 227 : 99;
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
+    auto [capability, shared_kib] = chips[device];
     *properties = {};
     (void)snprintf(properties->name, sizeof properties->name, "emulated sm_%d", capability);
     properties->major = capability / 10, properties->minor = capability % 10;
