@@ -4,18 +4,15 @@
 
 static void compact_row(const void *arguments, int worker, int64_t row) {
     (void)worker;
-    const fv_compact_indices_args *args = arguments;
-    fv_compact_row r = fv_start_compact_row(args, row);
-    int64_t width = args->indices.shape[1];
-    int32_t *restrict out = args->out_indices.data, count = 0;
+    /* A copy, so that the compiler knows that no store changes it. */
+    const fv_compact_indices_args args = *(const fv_compact_indices_args *)arguments;
+    fv_compact_row r = fv_start_compact_row(&args, row);
+    int64_t width = args.indices.shape[1], next = row * width;
+    int32_t *out = args.out_indices.data;
     /* A dead id is written and then overwritten, which is cheaper than a branch that cannot be predicted. */
-    for (int32_t slot = 0; slot < r.length; slot++) {
-        int32_t id = fv_compact_slot(args, r, slot);
-        out[row * width + count] = id;
-        count += id != FV_DEAD;
-    }
-    for (int64_t slot = count; slot < width; slot++) out[row * width + slot] = FV_DEAD;
-    ((int32_t *)args->out_lengths.data)[row] = count;
+    for (int32_t slot = 0; slot < r.length; slot++) next += fv_compact_slot(&args, r, slot, &out[next]);
+    ((int32_t *)args.out_lengths.data)[row] = (int32_t)(next - row * width);
+    for (; next < (row + 1) * width; next++) out[next] = FV_DEAD;
 }
 
 static fv_status run(const void *args, const fv_call *call) {

@@ -13,7 +13,8 @@ FV_KERNEL(THREADS, 1) compact_rows(FV_PARAMS(fv_compact_indices_args) args) {
     for (int32_t first = 0; first < r.length; first += 32 * LOADS_IN_FLIGHT) {
         int32_t ids[LOADS_IN_FLIGHT];
 #pragma unroll
-        for (int i = 0; i < LOADS_IN_FLIGHT; i++) ids[i] = fv_compact_slot(&args, r, first + 32 * i + lane);
+        for (int i = 0; i < LOADS_IN_FLIGHT; i++)
+            if (!fv_compact_slot(&args, r, first + 32 * i + lane, &ids[i])) ids[i] = FV_DEAD;
 #pragma unroll
         for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
             unsigned live = __ballot_sync(~0u, ids[i] != FV_DEAD);

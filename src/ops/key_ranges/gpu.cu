@@ -6,7 +6,7 @@ enum { THREADS = 128 };
 
 FV_KERNEL(THREADS, 1) write_key_ranges(FV_PARAMS(fv_key_ranges_args) args) {
     int64_t row = (int64_t)blockIdx.x * THREADS + threadIdx.x;
-    if (row < args.starts.shape[0]) fv_write_key_range(&args, row);
+    if (row < args.starts.shape[0]) fv_write_key_range(&args, fv_segment_of_row(&args, row), row);
 }
 
 static fv_status run(const void *arguments, const fv_call *call) {
