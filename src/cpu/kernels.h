@@ -43,7 +43,6 @@ typedef struct {
 /* A matrix in each of the forms that its roles need. */
 typedef struct {
     char *memory;
-    int64_t bytes;
     unsigned roles;
     fv_factor left, left_t, right, right_t;
 } fv_tile;
@@ -58,7 +57,7 @@ typedef struct {
     int tile_keys; /* the keys that attention takes at a time */
 } fv_gemm;
 
-#define FV_MAX_TILE_KEYS 128
+#define FV_MAX_TILE_KEYS 256
 
 /* ---- Softmax, on blocks with a row for each key and a column for each head ---- */
 

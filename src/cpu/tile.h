@@ -19,7 +19,7 @@ static inline fv_block fv_take_block(fv_arena *arena, int rows, int columns) {
 /* Room for two float32 forms or four 16-bit ones, however a GEMM pads them. */
 static inline fv_tile fv_take_tile(fv_arena *arena, int rows, int columns, unsigned roles) {
     int64_t bytes = (fv_round_up(rows, 32) + 32) * (fv_round_up(columns, 32) + 32) * 8;
-    return (fv_tile){.memory = fv_arena_take(arena, bytes), .bytes = bytes, .roles = roles};
+    return (fv_tile){.memory = fv_arena_take(arena, bytes), .roles = roles};
 }
 
 static inline const fv_gemm *fv_gemm_for(const fv_kernels *kernels, int32_t dtype) {

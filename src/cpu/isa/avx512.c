@@ -1,4 +1,4 @@
-/* Kernels for x86 with AVX-512. */
+/* Kernels for x86 with AVX-512, and with AMX as well. */
 #include "cpu/isa/sets.h"
 
 #ifdef __x86_64__
@@ -6,7 +6,8 @@
 
 #define LANES 16
 #define WIDE 4
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,bmi")))
+#define AVX512_FEATURES "avx512f,avx512bw,avx512dq,avx512vl,fma,bmi"
+#define TARGET __attribute__((target(AVX512_FEATURES)))
 #include "cpu/vector/table.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -25,4 +26,10 @@ INLINE floats load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loa
 INLINE halves to_float16(floats x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 const fv_kernels fv_avx512_kernels = {.name = "avx512", VECTOR_KERNELS};
+
+#ifdef FV_AMX
+#include "cpu/isa/amx.h"
+
+const fv_kernels fv_amx_kernels = {.name = "amx", .bf16_gemm = &amx_gemm, VECTOR_KERNELS};
+#endif
 #endif

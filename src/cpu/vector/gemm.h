@@ -22,8 +22,7 @@ INLINE void load_transposed(int32_t dtype, fv_block to, const fv_rows *source) {
         for (int j = 0; j < to.rows; j += LANES) {
             floats square[LANES];
             UNROLL for (int r = 0; r < LANES; r++) { square[r] = load_as(dtype, rows[r], j); }
-            transpose(square);
-            UNROLL for (int r = 0; r < LANES; r++) { store(fv_block_row(to, j + r) + i, square[r]); }
+            store_transposed(to, j, i, square);
         }
     }
 }

@@ -40,7 +40,8 @@ INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
 
 INLINE words choose(ints mask, words yes, words no) { return ((words)mask & yes) | (~(words)mask & no); }
 
-INLINE void transpose(floats rows[LANES]) {
+/* Stores the transpose of a square, whose rows it overwrites, with its corner at to[row, column]. */
+INLINE void store_transposed(fv_block to, int row, int column, floats rows[LANES]) {
     UNROLL for (int round = 1; round < LANES; round *= 2) {
         floats next[LANES];
         UNROLL for (int64_t i = 0; i < LANES / 2; i++) {
@@ -48,6 +49,7 @@ INLINE void transpose(floats rows[LANES]) {
         }
         UNROLL for (int i = 0; i < LANES; i++) { rows[i] = next[i]; }
     }
+    UNROLL for (int i = 0; i < LANES; i++) { store(fv_block_row(to, row + i) + column, rows[i]); }
 }
 
 /* The finite value of a small float whose sign is gone and whose mantissa is lined up with float32's.
