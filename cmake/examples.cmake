@@ -1,0 +1,15 @@
+# The C examples. Each is built only when its target is asked for.
+add_executable(foveal_example EXCLUDE_FROM_ALL examples/attention.c)
+file(GLOB demo_sources CONFIGURE_DEPENDS examples/demo/*.c)
+add_executable(foveal_demo EXCLUDE_FROM_ALL ${demo_sources})
+foreach(program foveal_example foveal_demo)
+    target_compile_options(${program} PRIVATE -Wall -Wextra)
+    target_link_libraries(${program} PRIVATE foveal)
+endforeach()
+
+target_link_libraries(foveal_demo PRIVATE OpenMP::OpenMP_C m)
+if(CMAKE_CUDA_COMPILER_LOADED)
+    find_package(CUDAToolkit REQUIRED)
+    target_compile_definitions(foveal_demo PRIVATE WITH_CUDA)
+    target_link_libraries(foveal_demo PRIVATE CUDA::cudart_static)
+endif()

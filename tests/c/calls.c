@@ -1,0 +1,172 @@
+#include <string.h>
+
+#include "harness.h"
+
+#define EACH_OPERATOR(X)                                                                                     \
+    X(FORWARD, attention_forward)                                                                            \
+    X(BACKWARD, attention_backward) X(INDEXER_TOPK, indexer_topk) X(INDEXER_SCORES, indexer_scores)          \
+        X(TOPK, topk) X(KEY_RANGES, key_ranges) X(COMPACT, compact_indices)
+#define NAME(id, name) [id] = #name,
+#define PLAN(id, name)                                                                                       \
+    if (op == (id)) return fv_##name##_plan(args, plan);
+#define RUN(id, name)                                                                                        \
+    if (op == (id)) return fv_##name(args, work, bytes, NULL);
+
+const char *const operator_names[OPERATORS] = {EACH_OPERATOR(NAME)};
+
+fv_status plan_call(operator_id op, const void *args, fv_plan *plan) {
+    EACH_OPERATOR(PLAN)
+    fail_at(__FILE__, __LINE__, "no operator %d", op);
+}
+
+fv_status run_call(operator_id op, const void *args, void *work, size_t bytes) {
+    EACH_OPERATOR(RUN)
+    fail_at(__FILE__, __LINE__, "no operator %d", op);
+}
+
+static uint32_t seed;
+
+static uint32_t draw(void) {
+    seed = seed * 1664525u + 1013904223u;
+    return seed >> 8;
+}
+
+/* Mostly in [0, limit]. */
+static int64_t draw_integer(int64_t limit) {
+    const int64_t extremes[] = {-1, -3, INT32_MIN, INT32_MAX, INT64_MIN, INT64_MAX, (int64_t)1 << 32};
+    uint32_t kind = draw() % 28;
+    return kind < 7 ? extremes[kind] : draw() % (limit + 1);
+}
+
+/* Floats get any sign and mantissa, and a size from 1/2 to 1. */
+static void draw_element(unsigned char *to, int32_t dtype, int64_t limit) {
+    if (dtype == FV_INT64)
+        *(int64_t *)to = draw_integer(limit);
+    else if (dtype == FV_INT32)
+        *(int32_t *)to = (int32_t)draw_integer(limit);
+    else if (dtype == FV_FLOAT32)
+        *(uint32_t *)to = (draw() << 8 & 0x807fffff) | 0x3f000000;
+    else
+        *(uint16_t *)to = dtype == FV_BFLOAT16 ? (draw() & 0x807f) | 0x3f00 : (draw() & 0x83ff) | 0x3800;
+}
+
+enum { OUTPUT = -1, FLOATS = 0 };
+
+/* `contents` is OUTPUT, FLOATS, or the limit of integers. */
+static void add(call *c, const char *name, fv_tensor *t, fv_dtype dtype, int64_t contents, int32_t ndim,
+                const int64_t *shape) {
+    size_t width = dtype == FV_INT64 ? 8 : dtype == FV_FLOAT32 || dtype == FV_INT32 ? 4 : 2, bytes = width;
+    for (int i = 0; i < ndim; i++) bytes *= (size_t)shape[i];
+    buffer memory = new_buffer(bytes, 0xee);
+    for (size_t i = 0; contents != OUTPUT && i < bytes; i += width)
+        draw_element(memory.data + i, dtype, contents);
+    *t = fv_contiguous(memory.data, dtype, FV_CPU, ndim, shape);
+    c->tensors[c->tensor_count++] = (argument){name, t, contents == OUTPUT, memory};
+}
+
+#define ADD(owner, field, dtype, contents, ...)                                                              \
+    add(c, #field, &(owner)->field, dtype, contents, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t),     \
+        (int64_t[]){__VA_ARGS__})
+
+static void make_attention(call *c, sizes s) {
+    fv_attention_forward_args *f = &c->args.forward;
+    fv_attention_backward_args *b = &c->args.backward;
+    fv_attention_inputs *in = c->op == FORWARD ? &f->in : &b->in;
+    int64_t value_dim = s.dim > 16 ? s.dim - 16 : s.dim;
+    in->scale = 0.1f;
+    ADD(in, q, s.dtype, FLOATS, s.rows, s.heads, s.dim);
+    ADD(in, kv, s.dtype, FLOATS, s.keys, s.dim);
+    ADD(in, indices, FV_INT64, s.keys, s.rows, s.slots);
+    ADD(in, lengths, FV_INT32, 2 * s.slots, s.rows);
+    ADD(in, sink, s.dtype, FLOATS, s.heads);
+    if (c->op == FORWARD) {
+        f->size = sizeof *f;
+        ADD(f, out, s.dtype, OUTPUT, s.rows, s.heads, value_dim);
+        ADD(f, lse, FV_FLOAT32, OUTPUT, s.rows, s.heads);
+        return;
+    }
+    b->size = sizeof *b;
+    ADD(b, out, s.dtype, FLOATS, s.rows, s.heads, value_dim);
+    ADD(b, lse, FV_FLOAT32, FLOATS, s.rows, s.heads);
+    ADD(b, dout, s.dtype, FLOATS, s.rows, s.heads, value_dim);
+    ADD(b, dq, s.dtype, OUTPUT, s.rows, s.heads, s.dim);
+    ADD(b, dkv, s.dtype, OUTPUT, s.keys, s.dim);
+    ADD(b, d_sink, FV_FLOAT32, OUTPUT, s.heads);
+}
+
+static void add_indexer_inputs(call *c, fv_indexer_inputs *in, sizes s) {
+    int64_t heads = (s.heads + 1) / 2;
+    in->scale = 1;
+    ADD(in, q, s.dtype, FLOATS, s.rows, heads, FV_INDEX_DIM);
+    ADD(in, k, s.dtype, FLOATS, s.keys, FV_INDEX_DIM);
+    ADD(in, weights, s.dtype, FLOATS, s.rows, heads);
+    ADD(in, k_scale, FV_FLOAT32, FLOATS, s.keys);
+    ADD(in, starts, FV_INT64, s.keys / 4, s.rows);
+    ADD(in, ends, FV_INT32, 2 * s.keys, s.rows);
+}
+
+static void add_selection(call *c, fv_selection *out, sizes s) {
+    const int64_t shape[] = {s.rows, s.slots};
+    add(c, "out.indices", &out->indices, FV_INT32, OUTPUT, 2, shape);
+    add(c, "out.lengths", &out->lengths, FV_INT32, OUTPUT, 1, shape);
+    add(c, "out.scores", &out->scores, FV_FLOAT32, OUTPUT, 2, shape);
+}
+
+static void make_indexer_topk(call *c, sizes s) {
+    c->args.size = sizeof c->args.indexer_topk;
+    add_indexer_inputs(c, &c->args.indexer_topk.in, s);
+    add_selection(c, &c->args.indexer_topk.out, s);
+}
+
+static void make_indexer_scores(call *c, sizes s) {
+    c->args.size = sizeof c->args.indexer_scores;
+    add_indexer_inputs(c, &c->args.indexer_scores.in, s);
+    ADD(&c->args.indexer_scores, scores, FV_FLOAT32, OUTPUT, s.rows, s.keys);
+}
+
+static void make_topk(call *c, sizes s) {
+    fv_topk_args *a = &c->args.topk;
+    a->size = sizeof *a;
+    ADD(a, scores, s.dtype, FLOATS, s.rows, s.keys);
+    ADD(a, lengths, FV_INT64, 2 * s.keys, s.rows);
+    add_selection(c, &a->out, s);
+}
+
+static void make_key_ranges(call *c, sizes s) {
+    fv_key_ranges_args *a = &c->args.key_ranges;
+    *a = (fv_key_ranges_args){sizeof *a, .ratio = 3};
+    ADD(a, starts, FV_INT32, OUTPUT, s.rows);
+    ADD(a, ends, FV_INT32, OUTPUT, s.rows);
+    ADD(a, cu_seqlens_q, FV_INT32, s.rows, s.heads + 1);
+    ADD(a, cu_seqlens_k, FV_INT64, s.keys, s.heads + 1);
+    ADD(a, q_causal_offsets, FV_INT64, s.keys, s.heads);
+}
+
+static void make_compact(call *c, sizes s) {
+    fv_compact_indices_args *a = &c->args.compact;
+    *a = (fv_compact_indices_args){sizeof *a, .local = (int32_t)(s.rows % 2)};
+    ADD(a, indices, FV_INT64, s.keys, s.rows, s.slots);
+    ADD(a, lengths, FV_INT32, 2 * s.slots, s.rows);
+    ADD(a, starts, FV_INT64, s.keys / 4, s.rows);
+    ADD(a, ends, FV_INT32, 2 * s.keys, s.rows);
+    ADD(a, out_indices, FV_INT32, OUTPUT, s.rows, s.slots);
+    ADD(a, out_lengths, FV_INT32, OUTPUT, s.rows);
+}
+
+void make_call(call *c, operator_id op, sizes s) {
+    static void (*const makers[OPERATORS])(call *, sizes) = {[FORWARD] = make_attention,
+                                                             [BACKWARD] = make_attention,
+                                                             [INDEXER_TOPK] = make_indexer_topk,
+                                                             [INDEXER_SCORES] = make_indexer_scores,
+                                                             [TOPK] = make_topk,
+                                                             [KEY_RANGES] = make_key_ranges,
+                                                             [COMPACT] = make_compact};
+    memset(c, 0, sizeof *c);
+    c->op = op;
+    seed = 1;
+    makers[op](c, s);
+}
+
+void free_call(call *c) {
+    for (int i = 0; i < c->tensor_count; i++) free_buffer(c->tensors[i].memory);
+}

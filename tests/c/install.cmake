@@ -1,0 +1,36 @@
+# A script: installs BUILD, moves the installed tree, checks its symbols and builds a consumer against it.
+function(run)
+    execute_process(COMMAND ${ARGN} OUTPUT_VARIABLE output ECHO_OUTPUT_VARIABLE COMMAND_ERROR_IS_FATAL ANY)
+    set(output "${output}" PARENT_SCOPE)
+endfunction()
+
+set(scratch ${BUILD}/install_test)
+file(REMOVE_RECURSE ${scratch})
+run(${CMAKE_COMMAND} --install ${BUILD} --prefix ${scratch}/installed)
+file(RENAME ${scratch}/installed ${scratch}/moved)
+
+run(${NM} --dynamic --defined-only ${scratch}/moved/${LIBRARY})
+string(REGEX MATCHALL "[^ \n]+\n" exported "${output}")
+list(TRANSFORM exported STRIP)
+file(STRINGS ${scratch}/moved/include/foveal/foveal.h declared REGEX "^FV_API ")
+list(TRANSFORM declared REPLACE "^[^(]*[ *](fv_[a-z0-9_]+)\\(.*" "\\1")
+list(SORT exported)
+list(SORT declared)
+if(NOT exported STREQUAL declared)
+    message(FATAL_ERROR "The library exports\n  ${exported}\nbut its header declares\n  ${declared}")
+endif()
+
+run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${scratch}/consumer -G ${GENERATOR}
+    -DCMAKE_MAKE_PROGRAM=${MAKE} -DCMAKE_C_COMPILER=${CC} -DCMAKE_PREFIX_PATH=${scratch}/moved
+    -DEXPECTED_VERSION=${VERSION})
+run(${CMAKE_COMMAND} --build ${scratch}/consumer)
+foreach(program by_find_package by_pkg_config)
+    if(program STREQUAL "by_pkg_config" AND NOT EXISTS ${scratch}/consumer/${program})
+        message("Skipped in part: this machine has no pkg-config")
+        break()
+    endif()
+    run(${scratch}/consumer/${program})
+    if(NOT output MATCHES "query 255 chose 32 of the keys in \\[128, 256\\)")
+        message(FATAL_ERROR "${program} printed the wrong selection")
+    endif()
+endforeach()

@@ -1,0 +1,80 @@
+"""Each instruction set of the CPU back end. The rest of the suite runs only the fastest that is here."""
+
+import pytest
+import torch
+
+import cases
+import foveal
+import reference
+from backends import Backend
+from calls import Library
+from cases import FP8
+from compare import assert_attention, assert_same_bits, assert_scores, assert_selection
+
+TYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512", "amx"])
+def cpu(request, monkeypatch):
+    monkeypatch.setenv("FOVEAL_CPU_ISA", request.param)
+    if request.param != "portable" and foveal.device_info("cpu").name != request.param:
+        pytest.skip(f"this processor lacks {request.param}")
+    threads = torch.get_num_threads()
+    yield Library(Backend("cpu", "cpu"))
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("H", "D", "d_v", "K"),
+    [(64, 576, 512, 600), (77, 144, 80, 300), (3, 48, 16, 70), (8, 64, 64, 33), (2, 576, 512, 99)],
+)
+def test_attention(cpu, H, D, d_v, K, dtype):
+    case = cases.attention("cpu", T=5, H=H, D=D, d_v=d_v, K=K, dtype=dtype)
+    case = case.replace(kv=case.kv + torch.randn(D).to(dtype), indices=cases.spoil(case.indices, 200, 0.1))
+    torch.set_num_threads(1)
+    got = cpu.attention(case)
+    assert_attention(got, case)
+    torch.set_num_threads(12)
+    assert_same_bits(cpu.attention(case), got)
+
+
+@pytest.mark.parametrize("dtype", [*TYPES, FP8], ids=str)
+@pytest.mark.parametrize(("T", "Hi", "N", "k"), [(40, 5, 700, 33), (2, 64, 9000, 512)])
+def test_selection(cpu, T, Hi, N, k, dtype):
+    case = cases.indexer("cpu", T=T, Hi=Hi, N=N, dtype=dtype)
+    torch.set_num_threads(1)
+    scores = cpu.indexer_scores(case)
+    assert_scores(scores, case, "cpu")
+    torch.set_num_threads(7)  # more than the rows of one case, which splits each row's keys
+    assert_selection(cpu.indexer_topk(case, k), reference.topk(scores, k, starts=case.starts, ends=case.ends))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("k", [1000, 4096])
+def test_every_16_bit_number_is_read_and_ranked(cpu, dtype, k):
+    scores = torch.randperm(2**16).to(torch.int16).view(dtype).view(16, 4096)
+    assert_selection(cpu.topk(scores, k), reference.topk(scores, k))
+
+
+def test_every_fp8_number_is_read(cpu):
+    k = torch.zeros(256, 128, dtype=torch.uint8)
+    k[:, 5] = torch.arange(256)
+    signs = torch.tensor([[1.0, -1.0]])
+    case = cases.Indexer(signs[..., None].repeat(1, 1, 128).to(FP8), k.view(FP8), signs)
+    want = k.view(FP8)[:, 5].float()  # relu(x) - relu(-x)
+    torch.testing.assert_close(cpu.indexer_scores(case)[0], want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_results_round_to_nearest_even(cpu, dtype):
+    """Two keys of equal weight give their mean: for neighbouring numbers, a tie."""
+    numbers = torch.arange(2**15, dtype=torch.int16).view(dtype)
+    numbers = numbers[(numbers.float() > 1e-30) & (numbers.float() < 1e30)]
+    rows = (len(numbers) - 1) // 16
+    kv = torch.cat([numbers[start : start + 16 * rows].view(rows, 16) for start in (0, 1)])
+    kv[:, ::3] *= -1
+    q = torch.zeros(rows, 1, 16, dtype=dtype)
+    case = cases.Attention(q, kv, torch.arange(2 * rows).view(2, rows).T, dout=q, scale=1.0)
+    want = kv.view(2, rows, 1, 16).float().mean(0).to(dtype)
+    assert torch.equal(cpu.forward(case)["out"], want)
