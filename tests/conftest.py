@@ -14,6 +14,7 @@ MARKERS = {
     "sanitize": "one of the few cases that run under compute-sanitizer",
     "card": "needs a real GPU",
     "gpu": "uses a real GPU (set automatically)",
+    "xdist_group": "pytest-xdist runs these in one worker",
 }
 
 available_backends = cache(backends.available)

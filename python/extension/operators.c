@@ -1,5 +1,7 @@
 #include "operators.h"
 
+/* The arguments of these macros are paths of members, which cannot stand in parentheses. */
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define KIND_OF(member)                                                                                      \
     _Generic(((any_args *)NULL)->member, fv_tensor                                                           \
              : FIELD_TENSOR, float                                                                           \
@@ -20,6 +22,7 @@
 #define SELECTION(op)                                                                                        \
     NAMED("out_indices", op.out.indices), NAMED("out_lengths", op.out.lengths),                              \
         NAMED("out_scores", op.out.scores)
+// NOLINTEND(bugprone-macro-parentheses)
 
 #define OPERATOR(op, ...)                                                                                    \
     static fv_status plan_##op(const any_args *args, fv_plan *plan) {                                        \

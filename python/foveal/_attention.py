@@ -1,11 +1,10 @@
 """Sparse attention and its gradient."""
 
 import warnings
-from typing import Any, Literal, overload
+from typing import Any, Literal, NoReturn, overload
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _C
 from ._registry import Run, autocast, composite, kernel, require_range, require_tensors
@@ -83,6 +82,18 @@ def _backward(
     return dq, dkv, d_sink
 
 
+class AttentionGradients(torch.autograd.Function):
+    """Makes a second derivative an error. `once_differentiable` lets it be zero when dout is a constant."""
+
+    @staticmethod
+    def forward(_ctx: Any, *arguments: object) -> Any:
+        return _backward(*arguments)
+
+    @staticmethod
+    def backward(_ctx: Any, *_gradients: Tensor) -> NoReturn:
+        raise RuntimeError("foveal.sparse_attention has no second derivative")
+
+
 class SparseAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -102,12 +113,13 @@ class SparseAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor | None, _dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if dout is None:
             return (None,) * 6
         q, kv, indices, lengths, sink, out, lse = ctx.saved_tensors
-        dq, dkv, d_sink = _backward(
+        # Gradients are enabled here under create_graph=True.
+        backward = AttentionGradients.apply if torch.is_grad_enabled() else _backward
+        dq, dkv, d_sink = backward(
             q, kv, indices, lengths, sink, ctx.scale, out, lse, dout, ctx.scratch_limit
         )
         return dq, dkv, d_sink.to(sink.dtype) if ctx.needs_input_grad[2] else None, None, None, None
@@ -126,14 +138,13 @@ def _attend(
     if scratch_limit is not None and (not isinstance(scratch_limit, int) or not 0 <= scratch_limit < 2**63):
         raise ValueError(f"scratch_limit must be a number of bytes, got {scratch_limit!r}")
     q, kv = autocast(q, kv)
-    result: tuple[Tensor, Tensor]
     if torch.is_grad_enabled() and (
         q.requires_grad or kv.requires_grad or getattr(sink, "requires_grad", False)
     ):
-        result = SparseAttention.apply(q, kv, sink, indices, lengths, (scale, d_v, scratch_limit))
+        out, lse = SparseAttention.apply(q, kv, sink, indices, lengths, (scale, d_v, scratch_limit))
     else:
-        result = _forward(q, kv, indices, lengths, sink, scale, d_v)
-    return result
+        out, lse = _forward(q, kv, indices, lengths, sink, scale, d_v)
+    return out, lse
 
 
 _attend_operator = composite(

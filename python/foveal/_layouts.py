@@ -40,7 +40,7 @@ def _key_ranges(
     if q_causal_offsets is not None and cu_seqlens_k is None and seqlen_k is None:
         raise ValueError("q_causal_offsets needs seqlen_k or cu_seqlens_k, got neither")
     if cu_seqlens_q is None and cu_seqlens_k is None:
-        seqlen_q = torch.sym_max(tokens, 1) if seqlen_q is None else seqlen_q
+        seqlen_q = tokens if seqlen_q is None else seqlen_q
         seqlen_k = seqlen_q // ratio if seqlen_k is None else seqlen_k
     elif cu_seqlens_k is None and ratio == 1:
         cu_seqlens_k = cu_seqlens_q

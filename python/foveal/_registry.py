@@ -51,7 +51,7 @@ def require_tensors(**arguments: object) -> None:
 def require_range(name: str, value: int, low: int, high: int) -> None:
     """Checks a size before it is used to allocate, which comes before the library's own checks."""
     if not low <= value <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+        raise ValueError(f"{name} must be from {low} to {high}, got {int(value)}")  # not a symbol's name
 
 
 def autocast(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ typedef struct {
 } fv_arena;
 
 static inline void *fv_arena_take(fv_arena *arena, int64_t bytes) {
-    void *taken = arena->base ? arena->base + arena->used : NULL;
+    void *taken = (void *)((uintptr_t)arena->base + arena->used);
     arena->used += (size_t)fv_round_up(bytes, FV_WORK_ALIGNMENT);
     return taken;
 }
