@@ -26,8 +26,11 @@ FV_RULE float fv_output_factor(float sum, float lse, float sink) {
 }
 
 /* The backward takes delta = dout . out from the rounded output, and rounds each ds_n. In exact arithmetic
- * sum_n ds_n = delta * shares.sink. What is left over enters dq multiplied by the keys' mean, which is large
- * in trained models, so it is taken out again:  dq -= scale * residual * sum_n p_n * kv[id_n]. */
+ * sum_n ds_n = delta * shares.sink. What is left over is the error in delta. It grows with the keys' mean,
+ * which is large in trained models, and it outweighs the true ds where one key has nearly all the weight. So
+ * each ds_n is lowered by residual * p_n after all:
+ *
+ *     dq -= scale * residual * sum_n p_n * kv[id_n]        dkv[id_n] -= scale * residual * p_n * q */
 FV_RULE float fv_ds_residual(float ds_sum, float delta, float sink_share) {
     return ds_sum - delta * sink_share;
 }

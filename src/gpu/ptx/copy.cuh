@@ -58,9 +58,11 @@ FV_DEVICE void fv_bulk_prefetch(const void *from, uint32_t bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
-/* Adds four floats at a 16-byte boundary, each atomically. */
-FV_DEVICE void fv_add4(float *to, float a, float b, float c, float d) {
-    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b),
-                 "f"(c), "f"(d)
+/* Adds four floats at a 16-byte boundary, each atomically. If `live` is false it does nothing, with no
+ * branch. */
+FV_DEVICE void fv_add4(float *to, float a, float b, float c, float d, bool live = true) {
+    asm volatile("{\n.reg .pred live;\nsetp.ne.b32 live, %5, 0;\n"
+                 "@live red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};\n}" ::"l"(to),
+                 "f"(a), "f"(b), "f"(c), "f"(d), "r"((int)live)
                  : "memory");
 }

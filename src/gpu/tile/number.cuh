@@ -5,31 +5,51 @@
 
 #include "gpu/ptx/launch.cuh"
 
+template <int TYPE>
+struct fv_pair_of {
+    typedef __nv_bfloat162 type;
+};
+
+template <>
+struct fv_pair_of<FV_FLOAT16> {
+    typedef __half2 type;
+};
+
+template <int TYPE>
+FV_DEVICE typename fv_pair_of<TYPE>::type fv_pair(uint32_t bits) {
+    typename fv_pair_of<TYPE>::type pair;
+    memcpy((void *)&pair, &bits, sizeof bits);
+    return pair;
+}
+
+template <int TYPE>
+FV_DEVICE uint32_t fv_pair_bits(typename fv_pair_of<TYPE>::type pair) {
+    uint32_t bits;
+    memcpy(&bits, (const void *)&pair, sizeof bits);
+    return bits;
+}
+
 /* Rounds two floats to a pair of 16-bit numbers, the first in the low half. */
 template <int TYPE>
 FV_DEVICE uint32_t fv_pack(float low, float high) {
-    if constexpr (TYPE == FV_BFLOAT16) {
-        __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-        uint32_t bits;
-        memcpy(&bits, &pair, sizeof bits);
-        return bits;
-    } else {
-        __half2_raw pair = __floats2half2_rn(low, high);
-        uint32_t bits;
-        memcpy(&bits, &pair, sizeof bits);
-        return bits;
-    }
+    if constexpr (TYPE == FV_BFLOAT16)
+        return fv_pair_bits<TYPE>(__floats2bfloat162_rn(low, high));
+    else
+        return fv_pair_bits<TYPE>(__floats2half2_rn(low, high));
 }
 
 template <int TYPE>
 FV_DEVICE float2 fv_unpack(uint32_t bits) {
-    if constexpr (TYPE == FV_BFLOAT16) {
+    if constexpr (TYPE == FV_BFLOAT16)
         return make_float2(__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u));
-    } else {
-        __half2_raw pair;
-        memcpy((void *)&pair, &bits, sizeof bits);
-        return __half22float2(pair);
-    }
+    else
+        return __half22float2(fv_pair<TYPE>(bits));
+}
+
+/* a * b + c on pairs of 16-bit numbers, rounded once. */
+template <int TYPE>
+FV_DEVICE uint32_t fv_fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    return fv_pair_bits<TYPE>(__hfma2(fv_pair<TYPE>(a), fv_pair<TYPE>(b), fv_pair<TYPE>(c)));
 }
 
 /* The element of a float32 or 16-bit tensor that lies `offset` elements from its start. */

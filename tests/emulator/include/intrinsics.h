@@ -120,6 +120,11 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+template <typename Pair>
+inline Pair __hfma2(Pair a, Pair b, Pair c) {
+    return Pair(fmaf((float)a.x, (float)b.x, (float)c.x), fmaf((float)a.y, (float)b.y, (float)c.y));
+}
+inline float __saturatef(float x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1.0f / x; }

@@ -33,7 +33,8 @@ FV_DEVICE void fv_bulk_prefetch(const void *from, uint32_t bytes, FV_SITE) {
     if (bytes % 16) emu::fail(site, "a prefetch of %u bytes, which is no multiple of 16", bytes);
 }
 
-FV_DEVICE void fv_add4(float *to, float a, float b, float c, float d, FV_SITE) {
+FV_DEVICE void fv_add4(float *to, float a, float b, float c, float d, bool live = true, FV_SITE) {
+    if (!live) return;
     emu::check_global(to, 16, site);
     to[0] += a, to[1] += b, to[2] += c, to[3] += d;
 }

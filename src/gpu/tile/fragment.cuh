@@ -1,0 +1,100 @@
+/* Moves a warp's 16 x 64 share of a wgmma accumulator between registers, shared memory and global memory. */
+#pragma once
+
+#include "gpu/ptx/matrix.cuh"
+#include "gpu/tile/gather.cuh"
+#include "gpu/tile/number.cuh"
+
+/* 16 rows by 64 columns of 16-bit numbers: the a operands of four wgmma steps. */
+struct fv_fragment {
+    uint32_t step[4][4];
+};
+
+/* A thread holds rows fv_fragment_row(0) and (1). Its accumulator element e lies in row e / 2 % 2. */
+FV_DEVICE int fv_fragment_row(int i) { return 16 * fv_warp_in_group() + fv_lane() / 4 + 8 * i; }
+
+/* The four lanes of a quad share their rows. */
+FV_DEVICE float fv_quad_sum(float x) {
+    x += __shfl_xor_sync(~0u, x, 1);
+    return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+FV_DEVICE float fv_quad_max(float x) {
+    x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
+    return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
+
+template <int COUNT>
+FV_DEVICE void fv_fill(float (&d)[COUNT], float value) {
+#pragma unroll
+    for (int e = 0; e < COUNT; e++) d[e] = value;
+}
+
+/* Puts `value` in each column whose bit in `live` is clear. */
+FV_DEVICE void fv_mask_columns(float (&d)[32], uint64_t live, float value) {
+    if (live == ~0ull) return;
+    live >>= 2 * (fv_lane() % 4);
+#pragma unroll
+    for (int e = 0; e < 32; e++)
+        if (!(live >> (e / 4 * 8 + e % 2) & 1)) d[e] = value;
+}
+
+template <int TYPE>
+FV_DEVICE fv_fragment fv_round_fragment(const float *d) {
+    fv_fragment f;
+#pragma unroll
+    for (int e = 0; e < 16; e++) f.step[e / 4][e % 4] = fv_pack<TYPE>(d[2 * e], d[2 * e + 1]);
+    return f;
+}
+
+/* A fragment is rows 16 * band and on of a panel or, transposed, those columns. */
+template <bool TRANSPOSE>
+FV_DEVICE uint32_t fv_fragment_address(uint32_t panel, int band, int step) {
+    int row = fv_lane() % 8, half = fv_lane() / 8 % 2, side = fv_lane() / 16;
+    if constexpr (TRANSPOSE)
+        return panel + fv_swizzle(8 * side + row, 2 * band + half) + 16 * step * FV_PANEL_ROW_BYTES;
+    else
+        return panel + (fv_swizzle(16 * band + 8 * half + row, side) ^ 2 * step * FV_CHUNK_BYTES);
+}
+
+template <bool TRANSPOSE>
+FV_DEVICE void fv_store_fragment(uint32_t panel, int band, const fv_fragment &f) {
+#pragma unroll
+    for (int k = 0; k < 4; k++)
+        fv_store_matrices<TRANSPOSE>(fv_fragment_address<TRANSPOSE>(panel, band, k), f.step[k]);
+}
+
+template <bool TRANSPOSE>
+FV_DEVICE fv_fragment fv_load_fragment(uint32_t panel, int band) {
+    fv_fragment f;
+#pragma unroll
+    for (int k = 0; k < 4; k++)
+        fv_load_matrices<TRANSPOSE>(f.step[k], fv_fragment_address<TRANSPOSE>(panel, band, k));
+    return f;
+}
+
+enum { FV_STAGING_BYTES = 8 * FV_PANEL_ROW_BYTES };
+
+/* Writes a fragment to the first `count` of 64 rows in global memory. It passes through the warp's own
+ * FV_STAGING_BYTES of shared memory, eight rows at a time, so that every store fills whole cache lines. */
+FV_DEVICE void fv_write_fragment(char *rows, int row_bytes, int count, char *staging, const fv_fragment &f) {
+    int lane = fv_lane();
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+#pragma unroll
+        for (int k = 0; k < 4; k += 2) {
+            const uint32_t chunks[4] = {f.step[k][i], f.step[k][2 + i], f.step[k + 1][i],
+                                        f.step[k + 1][2 + i]};
+            fv_store_matrices<false>(fv_shared_address(staging) + fv_swizzle(lane % 8, 2 * k + lane / 8),
+                                     chunks);
+        }
+        __syncwarp();
+#pragma unroll
+        for (int k = 0; k < 2; k++) {
+            uint4 chunk = *(const uint4 *)(staging + fv_swizzle(lane / 8 + 4 * k, lane % 8));
+            int row = 16 * fv_warp_in_group() + 8 * i + 4 * k + lane / 8;
+            if (row < count) *(uint4 *)(rows + row * row_bytes + lane % 8 * FV_CHUNK_BYTES) = chunk;
+        }
+        __syncwarp();
+    }
+}

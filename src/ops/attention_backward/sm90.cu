@@ -1,0 +1,176 @@
+/* Sparse attention backward on Hopper.
+ *
+ * Adding rows into dkv binds the backward, so it has a pass of its own, which can add fewer rows and keep
+ * them in L2. Head blocks go through in chunks:
+ *
+ *     query pass   dq and d_sink; stores p and ds                            sm90_query_pass.cuh
+ *     entries      merges the keys of each two blocks; sorts them by range   sm90_entries.cuh
+ *     key pass     dkv, one range of keys at a time                          sm90_key_pass.cuh
+ *
+ * The first is bound by the tensor cores and the last by the path to L2, so one kernel, a round, runs a
+ * chunk's key pass beside the next chunk's query pass. Each thread block starts with one and then helps with
+ * the other. None waits for another. */
+#include "ops/attention_backward/sm90_entries.cuh"
+#include "ops/attention_backward/sm90_key_pass.cuh"
+#include "ops/attention_backward/sm90_query_pass.cuh"
+
+#include <stdlib.h>
+static int knob(const char *name, int otherwise) {
+    return getenv(name) && atoi(getenv(name)) >= 0 ? atoi(getenv(name)) : otherwise;
+}
+#ifndef PREG
+#define PREG 40
+#endif
+
+enum { THREADS = 3 * FV_WARPGROUP, PASS_CHANGE = BOTH_GROUPS + 1 };
+
+struct round_shared {
+    union {
+        query_pass_tiles query_tiles;
+        key_pass_tiles key_tiles;
+    };
+    query_pass_state query;
+    key_pass_state key;
+    int32_t first_block;
+};
+static_assert(sizeof(round_shared) <= 227 * 1024, "more shared memory than Hopper has");
+
+template <int TYPE, int D, bool LOADER>
+FV_DEVICE void run_passes(const round_params *p, round_shared *sh, int warp) {
+    /* Spread evenly, since neighbouring multiprocessors share a path to L2. */
+    bool keys_first = blockIdx.x * p->key_pass_blocks % gridDim.x < (uint32_t)p->key_pass_blocks;
+#pragma unroll 1
+    for (int turn = 0; turn < 2; turn++) {
+        bool keys = keys_first == (turn == 0);
+        if ((keys ? p->keys : p->queries).count == 0) continue;
+        fv_block_queue queue = {&p->counters->block_tickets, p->queries.first,
+                                p->queries.first + p->queries.count};
+        if (LOADER && !keys && threadIdx.x == 0)
+            sh->first_block = fv_queued_block(&queue, atomicAdd(queue.counter, 1));
+        fv_barrier_sync(PASS_CHANGE, THREADS);
+
+        if (keys) {
+            if constexpr (LOADER)
+                feed_key_pass<D>(p, &sh->key_tiles, &sh->key);
+            else
+                run_key_pass<TYPE, D>(p, &sh->key_tiles, &sh->key, warp - 4);
+            continue;
+        }
+        query_pass_tiles *tiles = &sh->query_tiles;
+        int32_t first = fv_uniform(sh->first_block);
+        if constexpr (LOADER)
+            fv_run_key_feed<D, 1, true>(&sh->query.feed, &p->a.in, &queue, first, fv_shared_address(tiles->q),
+                                        fv_shared_address(tiles->kv),
+                                        {&p->a.dout, &p->a.out, fv_shared_address(tiles->dout)});
+        else if (warp < 8)
+            run_query_pass<TYPE, D, P_GROUP>(p, tiles, &sh->query, first);
+        else
+            run_query_pass<TYPE, D, DS_GROUP>(p, tiles, &sh->query, first);
+    }
+}
+
+template <int TYPE, int D>
+FV_KERNEL(THREADS, 1)
+attention_backward_sm90(FV_PARAMS(round_params) p) {
+    round_shared *sh = (round_shared *)fv_shared_memory();
+    if (threadIdx.x == 0) {
+        fv_key_feed_init(&sh->query.feed, 8, 8);
+        key_pass_init(&sh->key);
+    }
+    if (blockIdx.x == 0 && threadIdx.x < sizeof(round_counters) / sizeof(int32_t))
+        ((int32_t *)p.next_counters)[threadIdx.x] = 0;
+
+    int warp = fv_uniform((int)(threadIdx.x / 32));
+    if (warp < 4) {
+        fv_registers_release<PREG>();
+        run_passes<TYPE, D, true>(&p, sh, warp);
+    } else {
+        fv_registers_acquire<(504 - PREG) / 2>();
+        run_passes<TYPE, D, false>(&p, sh, warp);
+    }
+}
+
+struct schedule {
+    round_params round;
+    int32_t blocks, chunk_blocks;
+    char *weights[2];
+};
+
+/* Fills in what all rounds share, and takes the workspace. */
+static schedule plan(const fv_attention_backward_args *a, const fv_device *device, fv_arena *arena) {
+    schedule s = {};
+    round_params *p = &s.round;
+    int64_t slots = fv_max(a->in.indices.shape[1], 1), keys = a->in.kv.shape[0];
+    p->a = *a;
+    p->block_bytes = RESIDUAL_BYTES + fv_ceil_div(slots, FV_TILE_ROWS) * WEIGHT_TILE_BYTES;
+    p->windows = (int32_t)fv_ceil_div(slots, WINDOW_SLOTS);
+    p->group_entries = 2 * (int32_t)fv_min(slots, WINDOW_SLOTS);
+    p->slices_together = knob("K_TOGETHER", keys <= 32768);
+    p->range_shift = knob("K_SHIFT", p->slices_together ? 13 : 14);
+    p->ranges = (int32_t)fv_clamp(fv_ceil_div(keys, (int64_t)1 << p->range_shift), 1, MAX_RANGES);
+    p->policy = knob("K_POLICY", 0);
+
+    s.blocks = (int32_t)(a->in.q.shape[0] * fv_blocks_per_token(a->in.q.shape[1]));
+    int64_t group_bytes =
+        p->group_entries * (int64_t)sizeof(key_entry) + p->ranges * (int64_t)sizeof(key_item);
+    int64_t pair_bytes = 4 * p->block_bytes + p->windows * group_bytes;
+    int64_t pairs = knob("K_WAVES", 4) * device->processors / 2;
+    pairs =
+        fv_min(pairs, (int64_t)((a->scratch_limit - fv_min(a->scratch_limit, 4096)) / (size_t)pair_bytes));
+    pairs = fv_max(fv_min(pairs, fv_ceil_div(s.blocks, 2)), 1);
+    s.chunk_blocks = 2 * (int32_t)pairs;
+
+    p->sums = fv_take_gradient_sums(arena, a);
+    p->counters = (round_counters *)fv_arena_take(arena, sizeof(round_counters));
+    p->next_counters = (round_counters *)fv_arena_take(arena, sizeof(round_counters));
+    p->entries =
+        (key_entry *)fv_arena_take(arena, pairs * p->windows * p->group_entries * (int64_t)sizeof(key_entry));
+    p->items = (key_item *)fv_arena_take(arena, pairs * p->windows * p->ranges * (int64_t)sizeof(key_item));
+    for (int i = 0; i < 2; i++)
+        s.weights[i] = (char *)fv_arena_take(
+            arena, fv_clamp(s.blocks - i * s.chunk_blocks, 0, s.chunk_blocks) * p->block_bytes);
+    return s;
+}
+
+static const char *refusal(const void *args, const fv_device *) {
+    const fv_attention_backward_args *a = (const fv_attention_backward_args *)args;
+    return a->deterministic ? "has no deterministic backward" : fv_key_feed_refusal(&a->in, &a->out);
+}
+
+static size_t workspace(const void *args, const fv_device *device) {
+    fv_arena arena = {NULL, 0};
+    plan((const fv_attention_backward_args *)args, device, &arena);
+    return arena.used;
+}
+
+static fv_status run(const void *args, const fv_call *call) {
+    const fv_attention_backward_args *a = (const fv_attention_backward_args *)args;
+    static void (*const kernels[2][2])(round_params) = {
+        {attention_backward_sm90<FV_BFLOAT16, 512>, attention_backward_sm90<FV_BFLOAT16, 576>},
+        {attention_backward_sm90<FV_FLOAT16, 512>, attention_backward_sm90<FV_FLOAT16, 576>}};
+    fv_arena arena = {call->work, 0};
+    schedule s = plan(a, &call->device, &arena);
+    round_params *p = &s.round;
+    FV_TRY(fv_start_gradient_sums(a, &p->sums, call));
+    FV_TRY(fv_gpu_zero(p->counters, sizeof(round_counters), call));
+    p->key_pass_blocks = knob("K_SHARE", 50) * call->device.processors / 100;
+
+    for (int round = 0; s.blocks > p->queries.first; round++) {
+        int32_t done = p->queries.first + p->queries.count;
+        p->keys = p->queries;
+        p->queries = {done, (int32_t)fv_min(s.blocks - done, s.chunk_blocks), s.weights[round % 2]};
+        p->groups = (p->keys.count + 1) / 2 * p->windows;
+        FV_TRY(fv_launch(list_key_entries, p->groups, ENTRY_THREADS, sizeof(entries_shared), call, *p));
+        round_params q = *p;
+        if (knob("K_ONLY", 0) == 1) q.keys.count = 0;
+        if (knob("K_ONLY", 0) == 2) q.queries.count = 0;
+        FV_TRY(fv_launch(kernels[a->in.q.dtype == FV_FLOAT16][a->in.q.shape[2] == 576],
+                         call->device.processors, THREADS, sizeof(round_shared), call, q));
+        round_counters *used = p->counters;
+        p->counters = p->next_counters;
+        p->next_counters = used;
+    }
+    return fv_finish_gradient_sums(a, &p->sums, true, call);
+}
+
+FV_IMPL fv_attention_backward_sm90 = {FV_BACKEND_SM90, refusal, workspace, run};

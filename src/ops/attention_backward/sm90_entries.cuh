@@ -1,0 +1,111 @@
+/* Lists the key pass's work. A thread block takes one window of a pair of head blocks, merges the keys that
+ * both name into one entry, and sorts the entries by range.
+ *
+ * Within a range come first the keys of the first block alone, then the common ones, then the second block's,
+ * so that most tiles of a pair with little in common need only one block's products. */
+#pragma once
+
+#include "ops/attention_backward/sm90_round.cuh"
+
+enum {
+    ENTRY_THREADS = 512,
+    SLOTS_PER_THREAD = WINDOW_SLOTS / ENTRY_THREADS,
+    TABLE_SIZE = 32768,
+    FIRST_ONLY = 0,
+    COMMON = 1,
+    SECOND_ONLY = 2,
+    KINDS = 3
+};
+
+struct entries_shared {
+    /* The latest slot of the first block whose key falls here. A lookup checks the key, so the table needs no
+     * clearing, and a collision only loses a merge. */
+    uint16_t table[TABLE_SIZE];
+    int32_t keys[WINDOW_SLOTS];     /* the first block's */
+    uint32_t partner[WINDOW_SLOTS]; /* the second block's slot that was merged with it */
+    int32_t counts[MAX_RANGES][KINDS];
+    int32_t range_counts[MAX_RANGES];
+};
+
+FV_DEVICE int32_t *bucket_of(const round_params *p, entries_shared *sh, int32_t key, int kind) {
+    return &sh->counts[(key >> p->range_shift) % MAX_RANGES][kind];
+}
+
+/* Turns a range's counts into places in the group's list, and posts its item. */
+FV_DEVICE void place_range(const round_params *p, entries_shared *sh, int range) {
+    int32_t *counts = sh->counts[range];
+    key_item item = {(int32_t)blockIdx.x, 0, sh->range_counts[range],
+                     (counts[FIRST_ONLY] + counts[COMMON] ? 1 : 0) |
+                         (counts[COMMON] + counts[SECOND_ONLY] ? 2 : 0)};
+    if (item.count == 0) return;
+    for (int r = 0; r < range; r++) item.first += sh->range_counts[r];
+    for (int kind = 0, place = item.first; kind < KINDS; kind++) {
+        int32_t count = counts[kind];
+        counts[kind] = place;
+        place += count;
+    }
+    p->items[(int64_t)range * p->groups + atomicAdd(&p->counters->items[range], 1)] = item;
+}
+
+FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
+    entries_shared *sh = (entries_shared *)fv_shared_memory();
+    const fv_attention_inputs *in = &p.a.in;
+    int thread = (int)threadIdx.x, pair = (int)blockIdx.x / p.windows, window = (int)blockIdx.x % p.windows;
+
+    int32_t keys[2][SLOTS_PER_THREAD];
+#pragma unroll
+    for (int b = 0; b < 2; b++) {
+        int32_t token = fv_head_block_at(p.keys.first + 2 * pair + b, (int)in->q.shape[1]).token;
+        int32_t length =
+            2 * pair + b < p.keys.count ? fv_row_length(&in->lengths, token, in->indices.shape[1]) : 0;
+#pragma unroll
+        for (int i = 0; i < SLOTS_PER_THREAD; i++)
+            keys[b][i] = fv_slot_key(in, token, window * WINDOW_SLOTS + i * ENTRY_THREADS + thread, length);
+    }
+#pragma unroll
+    for (int i = 0; i < SLOTS_PER_THREAD; i++) {
+        int slot = i * ENTRY_THREADS + thread;
+        sh->keys[slot] = keys[0][i];
+        sh->partner[slot] = NO_SLOT;
+        if (keys[0][i] >= 0) sh->table[keys[0][i] % TABLE_SIZE] = (uint16_t)slot;
+    }
+    if (thread < MAX_RANGES * KINDS) sh->counts[thread / KINDS][thread % KINDS] = 0;
+    __syncthreads();
+
+#pragma unroll
+    for (int i = 0; i < SLOTS_PER_THREAD; i++) {
+        if (keys[1][i] < 0) continue;
+        int twin = sh->table[keys[1][i] % TABLE_SIZE] % WINDOW_SLOTS;
+        if (sh->keys[twin] == keys[1][i] &&
+            atomicCAS(&sh->partner[twin], NO_SLOT, i * ENTRY_THREADS + thread) == NO_SLOT)
+            keys[1][i] = FV_DEAD;
+    }
+    __syncthreads();
+
+    int32_t *buckets[2][SLOTS_PER_THREAD], ranks[2][SLOTS_PER_THREAD];
+#pragma unroll
+    for (int e = 0; e < 2 * SLOTS_PER_THREAD; e++) {
+        int b = e / SLOTS_PER_THREAD, i = e % SLOTS_PER_THREAD;
+        if (keys[b][i] < 0) continue;
+        int kind = b ? SECOND_ONLY : sh->partner[i * ENTRY_THREADS + thread] == NO_SLOT ? FIRST_ONLY : COMMON;
+        buckets[b][i] = bucket_of(&p, sh, keys[b][i], kind);
+        ranks[b][i] = atomicAdd(buckets[b][i], 1);
+    }
+    __syncthreads();
+    if (thread < p.ranges)
+        sh->range_counts[thread] =
+            sh->counts[thread][FIRST_ONLY] + sh->counts[thread][COMMON] + sh->counts[thread][SECOND_ONLY];
+    __syncthreads();
+    if (thread < p.ranges) place_range(&p, sh, thread);
+    __syncthreads();
+
+    key_entry *entries = p.entries + (int64_t)blockIdx.x * p.group_entries;
+#pragma unroll
+    for (int e = 0; e < 2 * SLOTS_PER_THREAD; e++) {
+        int b = e / SLOTS_PER_THREAD, i = e % SLOTS_PER_THREAD;
+        if (keys[b][i] < 0) continue;
+        uint32_t slot = i * ENTRY_THREADS + thread;
+        entries[*buckets[b][i] + ranks[b][i]] = {keys[b][i],
+                                                 b ? slot << 16 | NO_SLOT : sh->partner[slot] << 16 | slot};
+    }
+}
