@@ -7,7 +7,8 @@ fv_attention_job fv_plan_attention(const fv_attention_inputs *in, const fv_tenso
                             .heads = (int)in->q.shape[1],
                             .dim = (int)in->q.shape[2],
                             .value_dim = (int)out->shape[2]};
-    job.gemm = fv_gemm_for(job.kernels, in->q.dtype);
+    job.gemm = job.heads <= job.kernels->lanes / 2 ? job.kernels->folding_gemm
+                                                   : fv_gemm_for(job.kernels, in->q.dtype);
     int64_t rows = in->q.shape[0], slots = in->indices.shape[1];
     job.tile_keys = (int)fv_clamp(slots, 1, job.gemm->tile_keys);
     job.workers =

@@ -38,6 +38,7 @@ enum {
 typedef struct {
     const char *data;
     int64_t step, depth_step;
+    int fold; /* if not 0, a column of this right factor fills so many lanes, each with a step of depth */
 } fv_factor;
 
 /* A matrix in each of the forms that its roles need. */
@@ -87,8 +88,9 @@ typedef struct {
 typedef struct {
     const char *name;
     int lanes;
-    const fv_gemm *gemm;      /* takes any type */
-    const fv_gemm *bf16_gemm; /* optional: faster, for inputs that bfloat16 holds exactly */
+    const fv_gemm *gemm;         /* takes any type */
+    const fv_gemm *folding_gemm; /* the same, where every FV_RIGHT_T tile has at most lanes / 2 rows */
+    const fv_gemm *bf16_gemm;    /* optional: faster, for inputs that bfloat16 holds exactly */
 
     /* Converts `count` numbers, `stride` elements apart. Pads `to` with zeros to a multiple of the lanes. */
     void (*widen)(float *to, const void *from, int32_t dtype, int count, int64_t stride);
@@ -105,8 +107,9 @@ typedef struct {
     /* Turns q . kv into p and dout . kv into ds. */
     void (*softmax_gradient)(fv_block p, fv_block ds, float scale, int32_t rounding,
                              fv_softmax_gradient *state);
-    /* ds = scale * (ds - residual * p), with a residual for each column */
-    void (*correct_gradient)(fv_block p, fv_block ds, const float *residual, float scale);
+    /* Writes row n of p, and of scale * (ds - residual * p), to row places[n] of to_p and to_ds. */
+    void (*record_gradient)(fv_block to_p, fv_block to_ds, const int32_t *places, fv_block p, fv_block ds,
+                            const float *residual, float scale);
 
     /* scores[j] = scale * key_scales[j] * sum_h weights[h] * relu(dots[h,j]); key_scales may be NULL. */
     void (*weigh_heads)(float *scores, fv_block dots, const float *weights, const float *key_scales,

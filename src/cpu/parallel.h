@@ -22,5 +22,7 @@ static inline fv_pieces fv_take_pieces(fv_arena *arena, int64_t count, size_t by
 }
 
 static inline fv_arena fv_piece(fv_pieces pieces, int64_t i) {
-    return (fv_arena){pieces.base + (size_t)i * pieces.bytes, 0};
+    fv_arena piece = {pieces.base + (size_t)i * pieces.bytes, 0};
+    if (!piece.base) __builtin_unreachable(); /* only a plan has no base, and it runs no task */
+    return piece;
 }

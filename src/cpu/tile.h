@@ -38,8 +38,12 @@ static inline const char *fv_row(const fv_rows *rows, int i) {
 
 static inline float *fv_block_row(fv_block block, int64_t i) { return block.data + i * block.pitch; }
 
+static inline fv_block fv_part(fv_block block, int first_row, int first_column, int rows, int columns) {
+    return (fv_block){fv_block_row(block, first_row) + first_column, rows, columns, block.pitch};
+}
+
 static inline fv_block fv_corner(fv_block block, int rows, int columns) {
-    return (fv_block){block.data, rows, columns, block.pitch};
+    return fv_part(block, 0, 0, rows, columns);
 }
 
 static inline fv_rows fv_block_rows(fv_block block) {
@@ -52,13 +56,17 @@ static inline fv_factor fv_skip(fv_factor factor, int64_t count) {
     return factor;
 }
 
-/* Gathered rows defeat the hardware's prefetcher, so a loop over them asks for later ones itself. */
-static inline void fv_prefetch_ahead(const fv_rows *rows, int i) {
+/* Asks for memory in the L2 cache. GCC takes a function that only prefetches for one with no effect, and
+ * drops its calls unless it is inlined first. */
+static inline __attribute__((always_inline)) void fv_prefetch(const void *data, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += FV_CACHE_LINE) __builtin_prefetch((const char *)data + at, 0, 2);
+}
+
+/* Gathered rows defeat the hardware's prefetcher, so a loop over them asks for later ones itself. Rows of a
+ * few lines need no help: out-of-order execution reaches several of them at once. */
+static inline __attribute__((always_inline)) void fv_prefetch_ahead(const fv_rows *rows, int i) {
     enum { AHEAD = 4 };
-    if (!rows->ids) return;
     int bytes = rows->columns * fv_dtype_bytes(rows->dtype);
-    for (int next = i ? i + AHEAD : 1; next <= i + AHEAD && next < rows->rows; next++) {
-        const char *row = fv_row(rows, next);
-        for (int at = 0; at < bytes; at += FV_CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
-    }
+    if (rows->ids && bytes > 4 * FV_CACHE_LINE && i + AHEAD < rows->rows)
+        fv_prefetch(fv_row(rows, i + AHEAD), bytes);
 }

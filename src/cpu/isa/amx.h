@@ -10,8 +10,12 @@
 #define TARGET __attribute__((target(AVX512_FEATURES ",avx512bf16,amx-tile,amx-bf16")))
 
 /* A form is a block of 32-bit pairs. Its depth_step leads 32 steps on. */
-INLINE fv_factor as_left(fv_block form) { return (fv_factor){(const char *)form.data, 4 * form.pitch, 64}; }
-INLINE fv_factor as_right(fv_block form) { return (fv_factor){(const char *)form.data, 4, 64 * form.pitch}; }
+INLINE fv_factor as_left(fv_block form) {
+    return (fv_factor){(const char *)form.data, 4 * form.pitch, 64, 0};
+}
+INLINE fv_factor as_right(fv_block form) {
+    return (fv_factor){(const char *)form.data, 4, 64 * form.pitch, 0};
+}
 
 /* The 32 numbers from column j of a row, with zeros past its end. A missing row is NULL. */
 INLINE floats load_bfloat16s(int32_t dtype, const char *row, int64_t j, int columns) {

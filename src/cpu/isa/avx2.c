@@ -18,6 +18,16 @@ INLINE void interleave(floats a, floats b, floats *low, floats *high) {
     *high = _mm256_permute2f128_ps(first, second, 0x31);
 }
 
+INLINE floats repeat(const float *from, int count) {
+    if (count == 1) return splat(*from);
+    if (count == 2) return (floats)_mm256_broadcastq_epi64(_mm_loadl_epi64((const void *)from));
+    return _mm256_broadcast_ps((const void *)from);
+}
+
+INLINE floats add_pairs(floats x) {
+    return (floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(x, x), 0x88);
+}
+
 INLINE unsigned lane_bits(ints mask) { return (unsigned)_mm256_movemask_ps((floats)mask); }
 INLINE words load_bytes(const void *from) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
 INLINE words load_halves(const void *from) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }

@@ -19,6 +19,17 @@ INLINE void interleave(floats a, floats b, floats *low, floats *high) {
     *high = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
 }
 
+INLINE floats repeat(const float *from, int count) {
+    if (count == 1) return splat(*from);
+    if (count == 2) return (floats)_mm512_broadcastq_epi64(_mm_loadl_epi64((const void *)from));
+    return _mm512_broadcast_f32x4(_mm_loadu_ps(from));
+}
+
+INLINE floats add_pairs(floats x) {
+    const ints evens = {0, 2, 4, 6, 8, 10, 12, 14, 0, 2, 4, 6, 8, 10, 12, 14};
+    return _mm512_permutexvar_ps((__m512i)evens, x + _mm512_movehdup_ps(x));
+}
+
 INLINE unsigned lane_bits(ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE words load_bytes(const void *from) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE words load_halves(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }

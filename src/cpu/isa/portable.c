@@ -26,6 +26,14 @@ INLINE void interleave(floats a, floats b, floats *low, floats *high) {
     *high = (floats){a[2], b[2], a[3], b[3]};
 }
 
+INLINE floats repeat(const float *from, int count) {
+    return (floats){from[0], from[1 % count], from[2 % count], from[3 % count]};
+}
+
+INLINE floats add_pairs(floats x) {
+    return (floats){x[0], x[2], x[0], x[2]} + (floats){x[1], x[3], x[1], x[3]};
+}
+
 INLINE unsigned lane_bits(ints mask) {
     words bits = (words)mask & (words){1, 2, 4, 8};
     return bits[0] | bits[1] | bits[2] | bits[3];

@@ -54,11 +54,14 @@ KERNEL void softmax_gradient(fv_block p, fv_block ds, float scale, int32_t round
     }
 }
 
-KERNEL void correct_gradient(fv_block p, fv_block ds, const float *residual, float scale) {
+KERNEL void record_gradient(fv_block to_p, fv_block to_ds, const int32_t *places, fv_block p, fv_block ds,
+                            const float *residual, float scale) {
     for (int n = 0; n < p.rows; n++) {
         for (int h = 0; h < p.columns; h += LANES) {
-            float *at = fv_block_row(ds, n) + h;
-            store(at, multiply_add(load(fv_block_row(p, n) + h), -load(residual + h), load(at)) * scale);
+            floats probability = load(fv_block_row(p, n) + h), gradient = load(fv_block_row(ds, n) + h);
+            store(fv_block_row(to_p, places[n]) + h, probability);
+            store(fv_block_row(to_ds, places[n]) + h,
+                  multiply_add(probability, -load(residual + h), gradient) * scale);
         }
     }
 }

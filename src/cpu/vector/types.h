@@ -20,6 +20,10 @@ INLINE floats multiply_add(floats a, floats b, floats c);
 INLINE floats larger(floats a, floats b);
 /* a[0], b[0], a[1], b[1], ... in *low, continued in *high */
 INLINE void interleave(floats a, floats b, floats *low, floats *high);
+/* 1, 2 or 4 floats, repeated across the lanes. */
+INLINE floats repeat(const float *from, int count);
+/* x[0] + x[1], x[2] + x[3], ..., and then the same again */
+INLINE floats add_pairs(floats x);
 /* A bit for each lane of a comparison's result. */
 INLINE unsigned lane_bits(ints mask);
 INLINE words load_bytes(const void *from);

@@ -11,12 +11,12 @@
  * there are too few for that, workers take slices of columns in place of groups of keys. */
 static void divide_dkv(fv_backward_job *job) {
     const fv_attention_job *base = &job->base;
-    int64_t most_groups = fv_max(base->in->indices.shape[1] / 48, 1);
+    int64_t most_groups = fv_clamp(base->in->indices.shape[1] / 48, 1, FV_MAX_KEY_GROUPS);
     int slices = 1;
     while (slices * 2 <= base->dim / 64 && slices * most_groups < base->workers) slices *= 2;
     job->slice_columns = (int)fv_round_up(fv_ceil_div(base->dim, slices), FV_MAX_LANES);
     job->slices = (int)fv_ceil_div(base->dim, job->slice_columns);
-    job->key_groups = (int)fv_max(base->workers / job->slices, 1);
+    job->key_groups = (int)fv_clamp(base->workers / job->slices, 1, FV_MAX_KEY_GROUPS);
 }
 
 static fv_backward_job plan(const fv_attention_backward_args *args, const fv_device *device,

@@ -19,21 +19,30 @@ typedef struct {
     int slices, slice_columns;  /* ... times slices of columns */
 } fv_backward_job;
 
+#define FV_MAX_KEY_GROUPS 63 /* a record's table then fits in 256 bytes */
+
+/* The live keys are sorted by group, and keep their order within one. */
 typedef struct {
-    int32_t *count, *ids; /* the live keys */
-    float *d_sink;        /* [H] */
-    fv_block p, ds;       /* [live keys, H]; ds includes the scale */
+    int32_t *starts; /* [key groups + 1]: where each group's keys begin */
+    int32_t *ids;
+    float *d_sink;  /* [H] */
+    fv_block p, ds; /* [live keys, H]; ds includes the scale */
 } fv_query_record;
 
+/* A row for each slot of a query. */
+static inline fv_block fv_take_slot_block(fv_arena *arena, const fv_attention_job *job, int heads) {
+    int slots = (int)job->in->indices.shape[1], lanes = (int)fv_round_up(heads, job->kernels->lanes);
+    return (fv_block){fv_arena_take(arena, fv_round_up(slots, 16) * lanes * (int64_t)sizeof(float)), slots,
+                      lanes, lanes};
+}
+
 static inline fv_query_record fv_take_record(fv_arena *arena, const fv_attention_job *job) {
-    int slots = (int)job->in->indices.shape[1], lanes = (int)fv_round_up(job->heads, job->kernels->lanes);
-    int64_t block_bytes = fv_round_up(slots, 16) * lanes * (int64_t)sizeof(float);
     fv_query_record record;
-    record.count = fv_arena_take(arena, sizeof(int32_t));
-    record.ids = fv_arena_take(arena, slots * (int64_t)sizeof(int32_t));
-    record.d_sink = fv_arena_take(arena, lanes * (int64_t)sizeof(float));
-    record.p = (fv_block){fv_arena_take(arena, block_bytes), slots, lanes, lanes};
-    record.ds = (fv_block){fv_arena_take(arena, block_bytes), slots, lanes, lanes};
+    record.starts = fv_arena_take(arena, (FV_MAX_KEY_GROUPS + 1) * sizeof(int32_t));
+    record.ids = fv_arena_take(arena, job->in->indices.shape[1] * (int64_t)sizeof(int32_t));
+    record.d_sink = fv_arena_take(arena, job->heads * (int64_t)sizeof(float));
+    record.p = fv_take_slot_block(arena, job, job->heads);
+    record.ds = fv_take_slot_block(arena, job, job->heads);
     return record;
 }
 

@@ -26,48 +26,58 @@ typedef struct {
     int columns, value_columns; /* the second are those below d_v */
 } part;
 
-/* A multiplicative hash spreads windows and strides of ids evenly over the groups. */
-static int group_of(int32_t key, int groups) {
-    uint32_t hash = (uint32_t)key * 0x9e3779b9u;
-    return (int)((uint64_t)hash * (uint64_t)groups >> 32);
-}
+/* What one query adds to a part. */
+typedef struct {
+    fv_rows q, dout;
+    fv_block p, ds;
+    const int32_t *ids;
+} share;
 
 static fv_rows slice_of(const fv_tensor *t, int64_t row, int first_column, int columns) {
-    const void *first = fv_element(t, row * t->stride[0] + first_column);
+    const void *first = fv_element(t, row * t->stride[0] + (columns ? first_column : 0));
     return (fv_rows){first, t->dtype, (int)t->shape[1], columns, t->stride[1], NULL};
 }
 
-static fv_rows some_rows(fv_block block, const int32_t *positions, int count) {
-    return (fv_rows){block.data, FV_FLOAT32, count, block.columns, block.pitch, positions};
+/* Also asks for its start in the cache. The records were written on other cores, and a share may be so small
+ * that waiting for it would take longer than adding it. */
+static share fetch_share(const fv_backward_job *job, const part *mine, int64_t row) {
+    fv_query_record record = fv_record_of(job, row);
+    int first = record.starts[mine->key_group], count = record.starts[mine->key_group + 1] - first;
+    share next = {slice_of(&job->base.in->q, row, mine->first_column, mine->columns),
+                  slice_of(&job->args->dout, row, mine->first_column, mine->value_columns),
+                  fv_part(record.p, first, 0, count, record.p.columns),
+                  fv_part(record.ds, first, 0, count, record.ds.columns), record.ids + first};
+    if (count == 0 || job->base.workers == 1) return next;
+    const int64_t most_bytes = 8192,
+                  bytes = fv_min(count * next.p.pitch * (int64_t)sizeof(float), most_bytes);
+    fv_prefetch(next.ids, sizeof *next.ids);
+    fv_prefetch(next.p.data, bytes);
+    fv_prefetch(next.ds.data, bytes);
+    int64_t row_bytes = mine->columns * (int64_t)fv_dtype_bytes(next.q.dtype);
+    for (int h = 0; h < next.q.rows && h * row_bytes < most_bytes; h++) {
+        fv_prefetch(fv_row(&next.q, h), row_bytes);
+        fv_prefetch(fv_row(&next.dout, h), mine->value_columns * (int64_t)fv_dtype_bytes(next.q.dtype));
+    }
+    return next;
 }
 
-static void add_query(const fv_backward_job *job, const part *mine, scratch *s, int64_t row) {
+static void add_share(const fv_backward_job *job, const part *mine, scratch *s, const share *from) {
     const fv_attention_job *base = &job->base;
     const fv_gemm *gemm = base->gemm;
-    fv_query_record record = fv_record_of(job, row);
-    const int32_t live = *record.count;
-    for (int32_t next = 0, started = 0; next < live; started = 1) {
-        int32_t positions[FV_MAX_TILE_KEYS], ids[FV_MAX_TILE_KEYS], count = 0;
-        for (; next < live && count < base->tile_keys; next++) {
-            positions[count] = next;
-            ids[count] = record.ids[next];
-            count += group_of(record.ids[next], job->key_groups) == mine->key_group;
-        }
-        if (count == 0) return;
-
+    if (from->p.rows == 0) return;
+    gemm->load(&s->q, from->q);
+    if (mine->value_columns) gemm->load(&s->dout, from->dout);
+    for (int first = 0; first < from->p.rows; first += base->tile_keys) {
+        int count = (int)fv_min(from->p.rows - first, base->tile_keys);
         fv_block sums = fv_corner(s->sums, count, mine->columns);
-        if (!started) gemm->load(&s->q, slice_of(&base->in->q, row, mine->first_column, mine->columns));
-        gemm->load(&s->weights, some_rows(record.ds, positions, count));
+        gemm->load(&s->weights, fv_block_rows(fv_part(from->ds, first, 0, count, from->ds.columns)));
         gemm->multiply(sums, s->weights.left, s->q.right, base->heads, false);
-        if (mine->value_columns > 0) {
-            if (!started)
-                gemm->load(&s->dout,
-                           slice_of(&job->args->dout, row, mine->first_column, mine->value_columns));
-            gemm->load(&s->weights, some_rows(record.p, positions, count));
+        if (mine->value_columns) {
+            gemm->load(&s->weights, fv_block_rows(fv_part(from->p, first, 0, count, from->p.columns)));
             gemm->multiply(fv_corner(sums, count, mine->value_columns), s->weights.left, s->dout.right,
                            base->heads, true);
         }
-        base->kernels->scatter_add(job->dkv + mine->first_column, base->dim, ids, sums);
+        base->kernels->scatter_add(job->dkv + mine->first_column, base->dim, from->ids + first, sums);
     }
 }
 
@@ -78,6 +88,13 @@ void fv_backward_by_key(const void *context, int worker, int64_t index) {
     part mine = {.key_group = (int)(index % job->key_groups),
                  .first_column = (int)(index / job->key_groups) * job->slice_columns};
     mine.columns = (int)fv_min(job->base.dim - mine.first_column, job->slice_columns);
-    mine.value_columns = (int)fv_min(job->base.value_dim - mine.first_column, mine.columns);
-    for (int64_t i = 0; i < job->rows; i++) add_query(job, &mine, &s, job->first_row + i);
+    mine.value_columns = (int)fv_clamp(job->base.value_dim - mine.first_column, 0, mine.columns);
+    int64_t end = job->first_row + job->rows;
+    share next = fetch_share(job, &mine, job->first_row);
+    for (int64_t row = job->first_row; row < end; row++) {
+        share current = next;
+        if (row + 2 < end) fv_prefetch(fv_record_of(job, row + 2).starts + mine.key_group, sizeof(int32_t));
+        if (row + 1 < end) next = fetch_share(job, &mine, row + 1);
+        add_share(job, &mine, &s, &current);
+    }
 }

@@ -6,8 +6,10 @@
 
 typedef struct {
     fv_tile q, dout, kv, p, ds;
-    fv_block dq;   /* [heads, D] */
-    fv_block mean; /* [heads, D]: sum_n p_n * kv[id_n], which is `out` in its first d_v columns */
+    fv_block dq;            /* [heads, D] */
+    fv_block mean;          /* [heads, D]: sum_n p_n * kv[id_n], which is `out` in its first d_v columns */
+    fv_block all_p, all_ds; /* [live keys, heads] */
+    int32_t *ids, *places;  /* [live keys] */
 } scratch;
 
 static scratch take_scratch(fv_arena *arena, const fv_attention_job *job) {
@@ -19,6 +21,10 @@ static scratch take_scratch(fv_arena *arena, const fv_attention_job *job) {
     s.ds = fv_take_tile(arena, job->tile_keys, job->group_heads, FV_LEFT_T);
     s.dq = fv_take_block(arena, job->group_heads, job->dim);
     s.mean = fv_take_block(arena, job->group_heads, job->dim);
+    s.all_p = fv_take_slot_block(arena, job, (int)fv_min(job->group_heads, job->heads));
+    s.all_ds = fv_take_slot_block(arena, job, s.all_p.columns);
+    s.ids = fv_arena_take(arena, s.all_p.rows * (int64_t)sizeof *s.ids);
+    s.places = fv_arena_take(arena, s.all_p.rows * (int64_t)sizeof *s.places);
     return s;
 }
 
@@ -35,7 +41,7 @@ static void load_heads(const fv_backward_job *job, const fv_attention_task *task
     fv_rows out = fv_task_rows(task, &job->args->out), dout = fv_task_rows(task, &job->args->dout);
     job->base.gemm->load(&s->q, fv_task_rows(task, &job->base.in->q));
     job->base.gemm->load(&s->dout, dout);
-    memset(state, 0, sizeof *state);
+
     for (int h = 0; h < task->heads; h++) {
         int head = task->first_head + h;
         state->lse[h] = ((const float *)lse->data)[task->row * lse->stride[0] + head * lse->stride[1]];
@@ -49,11 +55,6 @@ static void load_heads(const fv_backward_job *job, const fv_attention_task *task
     }
 }
 
-/* The task's columns of some rows of a record. */
-static fv_block part_of(fv_block block, const fv_attention_task *task, int first, int count) {
-    return (fv_block){fv_block_row(block, first) + task->first_head, count, task->lanes, block.pitch};
-}
-
 static void add_tile(const fv_attention_job *job, scratch *s, fv_block p, fv_block ds,
                      fv_softmax_gradient *state, bool started) {
     const fv_gemm *gemm = job->gemm;
@@ -63,9 +64,27 @@ static void add_tile(const fv_attention_job *job, scratch *s, fv_block p, fv_blo
     gemm->load(&s->ds, fv_block_rows(ds));
     gemm->multiply(s->dq, s->ds.left_t, s->kv.right, p.rows, started);
     if (job->value_dim == job->dim) return;
-    fv_block rest = {s->mean.data + job->value_dim, s->mean.rows, job->dim - job->value_dim, s->mean.pitch};
+    fv_block rest = fv_part(s->mean, 0, job->value_dim, s->mean.rows, job->dim - job->value_dim);
     gemm->load(&s->p, fv_block_rows(p));
     gemm->multiply(rest, s->p.left_t, fv_skip(s->kv.right, job->value_dim), p.rows, started);
+}
+
+/* A multiplicative hash spreads windows and strides of ids evenly over the groups. */
+static int group_of(int32_t key, int groups) {
+    uint32_t hash = (uint32_t)key * 0x9e3779b9u;
+    return (int)((uint64_t)hash * (uint64_t)groups >> 32);
+}
+
+/* Finds each key's place in the record. Every task of a query needs that, and the first also records it. */
+static void sort_keys(const scratch *s, int count, int groups, const fv_query_record *record) {
+    int32_t next[FV_MAX_KEY_GROUPS + 1] = {0};
+    for (int n = 0; n < count; n++) next[group_of(s->ids[n], groups) + 1]++;
+    for (int group = 0; group < groups; group++) next[group + 1] += next[group];
+    if (record) memcpy(record->starts, next, (size_t)(groups + 1) * sizeof *next);
+    for (int n = 0; n < count; n++) {
+        s->places[n] = next[group_of(s->ids[n], groups)]++;
+        if (record) record->ids[s->places[n]] = s->ids[n];
+    }
 }
 
 void fv_backward_by_query(const void *context, int worker, int64_t index) {
@@ -77,16 +96,15 @@ void fv_backward_by_query(const void *context, int worker, int64_t index) {
     fv_query_record record = fv_record_of(job, task.row);
     s.dq.rows = s.mean.rows = task.heads;
 
-    fv_softmax_gradient state;
-    float sink_shares[FV_MAX_HEADS];
-    int32_t ids[FV_MAX_TILE_KEYS], count = 0;
-    for (int keys; (keys = fv_next_keys(base, &task, &s.kv, ids)) > 0; count += keys) {
+    fv_softmax_gradient state = {0};
+    float sink_shares[FV_MAX_HEADS] = {0};
+    int count = 0;
+    for (int keys; (keys = fv_next_keys(base, &task, &s.kv, s.ids + count)) > 0; count += keys) {
         if (count == 0) load_heads(job, &task, &s, &state, sink_shares);
-        if (task.first_head == 0) memcpy(record.ids + count, ids, (size_t)keys * sizeof *ids);
-        add_tile(base, &s, part_of(record.p, &task, count, keys), part_of(record.ds, &task, count, keys),
-                 &state, count > 0);
+        add_tile(base, &s, fv_part(s.all_p, count, 0, keys, task.lanes),
+                 fv_part(s.all_ds, count, 0, keys, task.lanes), &state, count > 0);
     }
-    if (task.first_head == 0) *record.count = count;
+    sort_keys(&s, count, job->key_groups, task.first_head == 0 ? &record : NULL);
 
     const fv_tensor *dq = &job->args->dq;
     int64_t row_bytes = base->dim * (int64_t)fv_dtype_bytes(dq->dtype);
@@ -106,6 +124,8 @@ void fv_backward_by_query(const void *context, int worker, int64_t index) {
         base->kernels->add_scaled(sum, fv_block_row(s.mean, h), -residual[h], base->dim);
         base->kernels->narrow(dq_rows + h * row_bytes, dq->dtype, sum, base->in->scale, base->dim);
     }
-    base->kernels->correct_gradient(part_of(record.p, &task, 0, count), part_of(record.ds, &task, 0, count),
-                                    residual, base->in->scale);
+    base->kernels->record_gradient(fv_part(record.p, 0, task.first_head, count, task.lanes),
+                                   fv_part(record.ds, 0, task.first_head, count, task.lanes), s.places,
+                                   fv_corner(s.all_p, count, task.lanes), s.all_ds, residual,
+                                   base->in->scale);
 }

@@ -53,7 +53,7 @@ static void attend(const void *context, int worker, int64_t index) {
     fv_block out = fv_corner(s.out, task.heads, base->value_dim);
 
     fv_running_softmax softmax;
-    for (int h = 0; h < task.lanes; h++) {
+    for (int h = 0; h < FV_MAX_HEADS; h++) {
         softmax.max[h] = -FLT_MAX; /* finite, so that a score of -inf less the maximum is not NaN */
         softmax.sum[h] = 0;
     }
