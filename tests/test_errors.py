@@ -113,7 +113,7 @@ def test_compiled(function, changes, message, dynamic):
     [
         ({"q": None}, TypeError, "q must be a Tensor, got NoneType"),
         ({"indices": [[0]]}, TypeError, "indices must be a Tensor, got list"),
-        ({"lengths": [1]}, RuntimeError, "type 'Optional[Tensor]' for argument 'lengths' but * type 'list'"),
+        ({"lengths": [1]}, TypeError, "lengths must be a Tensor, got list"),
         ({"scale": "1"}, RuntimeError, "type 'Optional[float]' for argument 'scale' but * type 'str'"),
         ({"kv": bf16(9, 576).to("meta")}, ValueError, "kv must be on the CPU or a CUDA GPU, got meta"),
         ({"kv": bf16(9, 576).to_sparse()}, ValueError, "kv must be a dense tensor *, got torch.sparse_coo"),

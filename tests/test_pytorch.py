@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import cases
@@ -223,6 +224,40 @@ def test_deterministic_mode_repeats_or_says_that_it_cannot(device, deterministic
         assert_same_bits(second, first)
     if warn_only or not complaints:
         assert_attention(first, case)
+
+
+def test_a_pending_negation_is_applied(device):
+    values = torch.randn(3, 50, device=device)
+    negated = torch.complex(values, values).conj().imag
+    assert negated.is_neg()
+    assert_selection(foveal.topk(negated, 5), reference.topk(-values, 5))
+
+
+def test_whatever_watches_the_dispatcher_sees_the_operators():
+    """Plain eager calls go round it."""
+    values, topk = torch.randn(3, 50), torch.ops.foveal.topk.default
+    seen = []
+
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    class Subclass(torch.Tensor):
+        pass
+
+    def best(scores):
+        return foveal.topk(scores, 5).indices
+
+    with Functions():
+        best(values)
+    assert topk in seen
+    assert type(best(values.as_subclass(Subclass))) is Subclass
+    assert topk in [node.target for node in make_fx(best)(values).graph.nodes]
+    assert torch.equal(torch.func.functionalize(best)(values), best(values))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        best(values)
+    assert "foveal::topk" in [event.name for event in profile.events()]
 
 
 def test_two_threads(device):

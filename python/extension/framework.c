@@ -9,7 +9,8 @@ enum { MAX_AXES = sizeof((fv_tensor *)NULL)->shape / sizeof(int64_t) };
 static struct {
     const dl_exchange_api *exchange; /* NULL in PyTorch versions from before the protocol */
     PyObject *describe, *current_stream, *thread_count, *allocate;
-    PyObject *owner; /* keeps those four alive */
+    PyObject *owner;            /* keeps those four alive */
+    PyObject *is_meta, *is_neg; /* attribute names */
 } framework;
 
 PyObject *framework_attach(PyObject *module, PyObject *args) {
@@ -21,6 +22,10 @@ PyObject *framework_attach(PyObject *module, PyObject *args) {
     Py_INCREF(args);
     Py_XDECREF(framework.owner);
     framework.owner = args;
+
+    framework.is_meta = PyUnicode_InternFromString("is_meta");
+    framework.is_neg = PyUnicode_InternFromString("is_neg");
+    if (!framework.is_meta || !framework.is_neg) return NULL;
 
     framework.exchange = NULL;
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
@@ -99,6 +104,31 @@ bool framework_view(PyObject *object, fv_tensor *view) {
     /* To the library, no axes means absent. A scalar must be refused for its shape, not ignored. */
     if (view->ndim == 0) view->ndim = -1;
     return true;
+}
+
+/* Gives 1, 0, or -1 with an exception, and releases `flag`. */
+static int is_false(PyObject *flag) {
+    int result = flag ? flag == Py_False : -1;
+    Py_XDECREF(flag);
+    return result;
+}
+
+static int is_plain(PyObject *value, PyObject *types) {
+    int plain = PySet_Contains(types, (PyObject *)Py_TYPE(value));
+    if (plain != 1 || value == Py_None || PyLong_Check(value) || PyFloat_CheckExact(value)) return plain;
+    plain = is_false(PyObject_GetAttr(value, framework.is_meta));
+    return plain != 1 ? plain : is_false(PyObject_CallMethodObjArgs(value, framework.is_neg, NULL));
+}
+
+PyObject *framework_plain(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    if (count != 2 || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "plain takes two tuples");
+    Py_ssize_t size = PyTuple_Size(args[0]);
+    int plain = size == PyTuple_Size(args[1]);
+    for (Py_ssize_t i = 0; plain == 1 && i < size; i++)
+        plain = is_plain(PyTuple_GetItem(args[1], i), PyTuple_GetItem(args[0], i));
+    return plain < 0 ? NULL : PyBool_FromLong(plain);
 }
 
 bool framework_stream(int32_t device, void **stream) {

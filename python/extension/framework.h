@@ -17,6 +17,10 @@ PyObject *framework_attach(PyObject *module, PyObject *args);
  * becomes 0. */
 bool framework_view(PyObject *object, fv_tensor *view);
 
+/* plain(types, values): whether each value's exact type is in its set of `types`, and each tensor among them
+ * simply holds its elements: it is neither a meta tensor nor a view whose negation is pending. */
+PyObject *framework_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
 bool framework_stream(int32_t device, void **stream);
 
 /* Gives this thread's OpenMP regions the tensor library's thread count. */

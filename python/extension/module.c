@@ -190,6 +190,7 @@ static PyMethodDef methods[] = {
      "plan(op, *fields) -> (backend, workspace bytes)"},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL,
      "run(op, workspace or None to allocate it, *fields)"},
+    {"plain", (PyCFunction)(void (*)(void))framework_plain, METH_FASTCALL, "plain(sets of types, values)"},
     {"gpu_count", gpu_count, METH_NOARGS, "The number of GPUs that this build can see."},
     {"describe_device", describe_device, METH_VARARGS,
      "(name, backends, capability, processors) of a device"},

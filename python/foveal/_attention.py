@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._registry import Run, autocast, composite, kernel, require_range, require_tensors
+from ._registry import Run, autocast, composite, kernel, require_range
 
 _DEFAULT_D_V = 512
 _INPUTS = "Tensor q, Tensor kv, Tensor indices, Tensor? lengths, Tensor? sink, float? scale"
@@ -138,9 +138,7 @@ def _attend(
     if scratch_limit is not None and (not isinstance(scratch_limit, int) or not 0 <= scratch_limit < 2**63):
         raise ValueError(f"scratch_limit must be a number of bytes, got {scratch_limit!r}")
     q, kv = autocast(q, kv)
-    if torch.is_grad_enabled() and (
-        q.requires_grad or kv.requires_grad or getattr(sink, "requires_grad", False)
-    ):
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(q, kv, sink):
         out, lse = SparseAttention.apply(q, kv, sink, indices, lengths, (scale, d_v, scratch_limit))
     else:
         out, lse = _forward(q, kv, indices, lengths, sink, scale, d_v)
@@ -217,7 +215,6 @@ def sparse_attention(
     Returns:
         out [T, H, d_v] in q's type, or (out, lse).
     """
-    require_tensors(q=q, kv=kv, indices=indices)
     # A graph keeps the operator whole. Eager code saves a pass through the dispatcher by calling its body.
     attend = _attend_operator if torch.compiler.is_compiling() else _attend
     out, lse = attend(q, kv, indices, lengths, sink, scale, d_v, scratch_limit)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._registry import Run, kernel, require_range, require_tensors
+from ._registry import Run, kernel, require_range
 from ._selection import Selection, rows_of
 
 
@@ -118,5 +118,4 @@ def compact_indices(
         ends: [T], one past the highest. No limit by default.
         local: The ids count from each row's start, and come out global.
     """
-    require_tensors(indices=indices)
     return Selection(*_compact_indices(indices, lengths, starts, ends, local))

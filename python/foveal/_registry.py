@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _native
+from ._shortcut import with_shortcut
 
 # A kernel's first argument: `_C.run`, or `_native.check` when the tensors hold no data.
 Run = Callable[..., None]
@@ -27,10 +28,11 @@ def kernel(schema: str) -> Callable[[Operator], Operator]:
 
     def register(function: Operator) -> Operator:
         name, operator = _define(schema)
-        _library.impl(name, partial(function, _C.run), "CompositeExplicitAutograd")
+        compute = partial(function, _C.run)
+        _library.impl(name, compute, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"foveal::{name}", partial(function, _native.check), lib=_library)
-        return operator
+        return with_shortcut(operator, compute)
 
     return register
 
@@ -42,25 +44,20 @@ def composite(schema: str, function: Operator) -> Operator:
     return operator
 
 
-def require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
-
-
 def require_range(name: str, value: int, low: int, high: int) -> None:
     """Checks a size before it is used to allocate, which comes before the library's own checks."""
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {int(value)}")  # not a symbol's name
 
 
+def _lowered(operand: Tensor) -> Tensor:
+    if isinstance(operand, Tensor) and operand.dtype in _AUTOCAST_DTYPES:
+        device_type = "cuda" if operand.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type):
+            return operand.to(torch.get_autocast_dtype(device_type))
+    return operand
+
+
 def autocast(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Casts the operands of a product as autocast would for a matmul. FP8 stays as it is."""
-    device_type = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device_type):
-        return q, k
-    dtype = torch.get_autocast_dtype(device_type)
-    return (
-        q.to(dtype) if q.dtype in _AUTOCAST_DTYPES else q,
-        k.to(dtype) if k.dtype in _AUTOCAST_DTYPES else k,
-    )
+    return (_lowered(q), _lowered(k)) if torch._C._is_any_autocast_enabled() else (q, k)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._registry import Run, autocast, kernel, require_range, require_tensors
+from ._registry import Run, autocast, kernel, require_range
 
 _INDEXER_INPUTS = (
     "Tensor q, Tensor k, Tensor weights, Tensor? k_scale, Tensor? starts, Tensor? ends, float scale"
@@ -108,7 +108,6 @@ def indexer_topk(
         k_scale: [N], multiplies each key's scores.
         return_scores: Also return the chosen keys' scores.
     """
-    require_tensors(q=q, k=k, weights=weights)
     q, k = autocast(q, k)
     return Selection(*_indexer_topk(q, k, weights, k_scale, starts, ends, scale, topk, return_scores))
 
@@ -128,7 +127,6 @@ def indexer_scores(
     Returns:
         [T, N] float32, -inf outside each row's range.
     """
-    require_tensors(q=q, k=k, weights=weights)
     q, k = autocast(q, k)
     scores: Tensor = _indexer_scores(q, k, weights, k_scale, starts, ends, scale)
     return scores
@@ -146,5 +144,4 @@ def topk(scores: Tensor, k: int, *, lengths: Tensor | None = None, return_scores
         lengths: [T], how many columns of each row count. N by default.
         return_scores: Also return the chosen scores.
     """
-    require_tensors(scores=scores)
     return Selection(*_topk(scores, lengths, k, return_scores))
