@@ -32,7 +32,7 @@ def passes(command: list[str]) -> bool:
 
 
 def tidy_commands() -> list[list[str]]:
-    """The emulated build compiles every kernel as plain C++, so clang-tidy need not know CUDA."""
+    """The emulated build covers all code but the PTX layer, which gets one pass as CUDA."""
     options = ["FOVEAL_CUDA=EMULATED", "FOVEAL_PYTHON=ON", f"Python_EXECUTABLE={sys.executable}"]
     options += ["CMAKE_EXPORT_COMPILE_COMMANDS=ON"]
     output_of("cmake", "-S", ".", "-B", BUILD, *(f"-D{option}" for option in options))
@@ -42,7 +42,12 @@ def tidy_commands() -> list[list[str]]:
     shutil.copytree(compiler_headers / "sanitizer", f"{BUILD}/sanitizer", dirs_exist_ok=True)
     extra = [f"-idirafter{ROOT / BUILD}", "-D__malloc__(...)=__malloc__", "-Wno-unknown-warning-option"]
     tidy = ["clang-tidy", "--quiet", "-p", BUILD, *(f"--extra-arg={flag}" for flag in extra)]
-    return [[*tidy, unit] for unit in sources(*UNITS)]
+    as_cuda = ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-Wno-unknown-cuda-version"]
+    as_cuda += ["-Iinclude", "-Isrc", "-DFOVEAL_SM90=1", *(f"-include{h}" for h in sources("src/gpu/ptx"))]
+    # These two cannot read asm statements: any two look alike to one, and operands are no expressions.
+    checks = "--checks=-bugprone-branch-clone,-bugprone-macro-parentheses"
+    ptx_layer = ["clang-tidy", "--quiet", checks, "src/gpu/copy.cu", "--", *as_cuda]
+    return [ptx_layer, *([*tidy, unit] for unit in sources(*UNITS))]
 
 
 def main() -> int:

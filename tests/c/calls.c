@@ -4,8 +4,9 @@
 
 #define EACH_OPERATOR(X)                                                                                     \
     X(FORWARD, attention_forward)                                                                            \
-    X(BACKWARD, attention_backward) X(INDEXER_TOPK, indexer_topk) X(INDEXER_SCORES, indexer_scores)          \
-        X(TOPK, topk) X(KEY_RANGES, key_ranges) X(COMPACT, compact_indices)
+    X(BACKWARD, attention_backward)                                                                          \
+    X(INDEXER_TOPK, indexer_topk)                                                                            \
+    X(INDEXER_SCORES, indexer_scores) X(TOPK, topk) X(KEY_RANGES, key_ranges) X(COMPACT, compact_indices)
 #define NAME(id, name) [id] = #name,
 #define PLAN(id, name)                                                                                       \
     if (op == (id)) return fv_##name##_plan(args, plan);

@@ -55,7 +55,7 @@ static void share_values(void *const *operands, Site) {
 
 Exchange &exchange(const char *name, uint32_t mask, uint64_t value, Site site) {
     converge(name, mask, &value, share_values, site);
-    return self->exchange;
+    return self->exchange; // NOLINT(clang-analyzer-core.StackAddressEscape): read only while this lane waits
 }
 
 } // namespace emu

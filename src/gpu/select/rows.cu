@@ -107,7 +107,8 @@ int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhea
     for (int parts = 1; parts <= fv_min(most, at_once) && items < 4 * at_once; parts++) {
         /* The merge reads every part's selection, at a small fraction of the cost of making it. */
         double merge = parts == 1 ? 0 : (double)overhead * (1 + parts / 16.0);
-        double time = (double)fv_ceil_div(items * parts, at_once) * (double)(keys / parts + overhead) + merge;
+        int64_t part_cost = keys / parts + overhead;
+        double time = (double)fv_ceil_div(items * parts, at_once) * (double)part_cost + merge;
         if (time < soonest) best = parts, soonest = time;
     }
     return best;
