@@ -127,7 +127,7 @@ KERNEL void multiply(fv_block product, fv_factor left, fv_factor right, int dept
         s.left.data += k * left.depth_step;
         s.right.data += k * right.depth_step;
         for (int rest = product.columns / LANES; rest > 0;) {
-            int64_t vectors = rest >= WIDE ? WIDE : rest >= 2 ? 2 : 1;
+            int64_t vectors = rest >= WIDE ? WIDE : rest >= WIDE / 2 ? WIDE / 2 : 1;
             if (right.fold == 4)
                 multiply_strip(1, 4, &s);
             else if (right.fold == 2)
@@ -137,7 +137,7 @@ KERNEL void multiply(fv_block product, fv_factor left, fv_factor right, int dept
             else if (vectors == 1)
                 multiply_strip(1, 1, &s);
             else
-                multiply_strip(2, 1, &s);
+                multiply_strip(WIDE / 2, 1, &s);
             s.product.data += vectors * LANES;
             s.right = fv_skip(s.right, vectors * LANES);
             rest -= (int)vectors;
