@@ -3,20 +3,19 @@
  * Registers q, dout and the sums of dq. So shared memory holds little but kv, and 99 KB is enough.
  * Scores    warp w has 16 heads, and every fourth step of 16 columns. Four warps trade their partial sums of
  *           q . kv and dout . kv, and each then makes p and ds for 8 slots.
- * dq        warp w has all 32 heads, and columns 8 * w and on of every 64.
+ * dq        warp w has the same heads and columns.
  * Shapes    D is padded with zeros to the instance's DIM, and d_v to VALUE_DIM. The correction for the keys'
  *           mean needs sum_n p_n * kv[id_n]. That is summed here for the last MEAN_DIM columns, and is out in
  *           the others. */
 #include "gpu/ptx/math.cuh"
 #include "gpu/ptx/matrix.cuh"
 #include "gpu/ptx/mma.cuh"
-#include "gpu/ptx/sync.cuh"
-#include "gpu/tile/number.cuh"
-#include "gpu/tile/padded.cuh"
+#include "gpu/tile/fragment.cuh"
+#include "gpu/tile/key_stream.cuh"
 #include "ops/attention_backward/sm80.cuh"
 #include "rules/softmax.h"
 
-enum { HEADS = FV_RECORD_HEADS, LEAST_WINDOW_SLOTS = 512 };
+enum { HEADS = FV_RECORD_HEADS };
 
 /* What a warp is sent by the three others with its heads. Once it has read that, it posts its results here.
  */
@@ -31,15 +30,15 @@ union mailbox {
     float ds_sums[16];   /* after it */
 };
 
-template <int DIM>
+/* The stream's first two stages hold q and dout before the loop. After it the first holds out, and then dq.
+ */
 struct dq_shared {
-    fv_padded<DIM> kv[2]; /* q and dout before the loop; out, and then dq, after it */
     mailbox mail[8];
 };
 
 struct dq_params {
     fv_sm80_chunk chunk;
-    uint32_t window_slots;
+    fv_stream_layout layout;
 };
 
 /* What turns a head's scores into ds. A head that is absent or has no live slot gets p = ds = 0. */
@@ -59,8 +58,8 @@ template <int TYPE>
 FV_DEVICE float make_delta(const fv_attention_backward_args *a, int64_t token, int head) {
     float delta = 0.0f;
     int columns = head < a->out.shape[1] ? (int)a->out.shape[2] : 0;
-#pragma unroll 4
-    for (int column = (int)threadIdx.x % 8 * 8; column < columns; column += 64) {
+#pragma unroll 8
+    for (int column = 8 * fv_gather_chunk(); column < columns; column += 64) {
         uint4 out = *(const uint4 *)(fv_head_row(&a->out, token, head) + column);
         uint4 dout = *(const uint4 *)(fv_head_row(&a->dout, token, head) + column);
         const uint32_t pairs[4][2] = {{out.x, dout.x}, {out.y, dout.y}, {out.z, dout.z}, {out.w, dout.w}};
@@ -71,7 +70,7 @@ FV_DEVICE float make_delta(const fv_attention_backward_args *a, int64_t token, i
         }
     }
 #pragma unroll
-    for (int step = 1; step < 8; step *= 2) delta += __shfl_xor_sync(0xffffffff, delta, step);
+    for (int step = 1; step < 8; step *= 2) delta += __shfl_xor_sync(~0u, delta, step);
     return delta;
 }
 
@@ -79,7 +78,8 @@ FV_DEVICE float make_delta(const fv_attention_backward_args *a, int64_t token, i
  * and 2 and 3. */
 template <int TYPE, int STEPS, int VALUE_STEPS>
 FV_DEVICE void score(float (&s)[4][4], float (&dp)[4][4], const uint32_t (&q)[STEPS][4],
-                     const uint32_t (&dout)[VALUE_STEPS][4], const uint32_t (&keys)[2]) {
+                     const uint32_t (&dout)[VALUE_STEPS][4], const uint32_t (&keys)[2],
+                     fv_key_stream<64 * STEPS> *stream) {
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
 #pragma unroll
@@ -88,6 +88,7 @@ FV_DEVICE void score(float (&s)[4][4], float (&dp)[4][4], const uint32_t (&q)[ST
             fv_load_matrices<false>(k, keys[j / 2] + 128 * step);
             fv_mma<TYPE>(s[j], q[step], k[0], k[1]);
             fv_mma<TYPE>(s[j + 1], q[step], k[2], k[3]);
+            fv_stream_copy<2 * STEPS>(stream, 2 * step + j / 2);
             if (step >= VALUE_STEPS) continue;
             fv_mma<TYPE>(dp[j], dout[step % VALUE_STEPS], k[0], k[1]);
             fv_mma<TYPE>(dp[j + 1], dout[step % VALUE_STEPS], k[2], k[3]);
@@ -98,37 +99,39 @@ FV_DEVICE void score(float (&s)[4][4], float (&dp)[4][4], const uint32_t (&q)[ST
 FV_DEVICE void add(float (&sum)[4], float4 x) { sum[0] += x.x, sum[1] += x.y, sum[2] += x.z, sum[3] += x.w; }
 
 /* Sum j of warp w is for the slots of warp w ^ j. Leaves the whole of a warp's own in sum 0. */
-FV_DEVICE void trade(float (&s)[4][4], float (&dp)[4][4], mailbox *mail) {
-    int warp = (int)threadIdx.x / 32, lane = (int)threadIdx.x % 32;
+FV_DEVICE void trade(float (&s)[4][4], float (&dp)[4][4], mailbox *mail, uint32_t warp) {
+    int lane = fv_lane();
 #pragma unroll
     for (int j = 1; j < 4; j++) {
         mail[warp ^ j].from[j - 1].s[lane] = make_float4(s[j][0], s[j][1], s[j][2], s[j][3]);
         mail[warp ^ j].from[j - 1].dp[lane] = make_float4(dp[j][0], dp[j][1], dp[j][2], dp[j][3]);
     }
-    fv_barrier_sync(1 + warp / 4, 128);
+    fv_sync_group(warp / 4);
 #pragma unroll
     for (int j = 0; j < 3; j++)
         add(s[0], mail[warp].from[j].s[lane]), add(dp[0], mail[warp].from[j].dp[lane]);
     __syncwarp();
 }
 
-/* Adds the posted ds, or with MEAN the posted p, times the tile. `keys` is the address of sum 0's columns. */
-template <int TYPE, bool MEAN, int TILES>
+/* Adds a group's posted ds, or with MEAN its p, times the tile. `keys` is the address of sum 0's columns. */
+template <int TYPE, int DIM, bool MEAN, int TILES>
 FV_DEVICE void add_keys(float (&sums)[TILES][2][4], const mailbox *mail, uint32_t keys) {
-    uint32_t a[2][2][4];
 #pragma unroll
-    for (int w = 0; w < 8; w++) {
-        uint2 half = (MEAN ? mail[w].posted.p : mail[w].posted.ds)[threadIdx.x % 32];
-        a[w / 4][w / 2 % 2][w % 2 * 2] = half.x, a[w / 4][w / 2 % 2][w % 2 * 2 + 1] = half.y;
-    }
+    for (int step = 0; step < 2; step++) {
+        uint32_t a[4];
 #pragma unroll
-    for (int j = 0; j < TILES; j++) {
-        uint32_t k[4];
-        fv_load_matrices<true>(k, keys + 128 * j);
+        for (int i = 0; i < 2; i++) {
+            uint2 half =
+                (MEAN ? mail[2 * step + i].posted.p : mail[2 * step + i].posted.ds)[threadIdx.x % 32];
+            a[2 * i] = half.x, a[2 * i + 1] = half.y;
+        }
 #pragma unroll
-        for (int step = 0; step < 2; step++)
-#pragma unroll
-            for (int i = 0; i < 2; i++) fv_mma<TYPE>(sums[j][i], a[i][step], k[2 * step], k[2 * step + 1]);
+        for (int j = 0; j < TILES; j++) {
+            uint32_t k[4];
+            fv_load_matrices<true>(k, keys + 16 * step * fv_padded<DIM>::PITCH + 128 * j);
+            fv_mma<TYPE>(sums[j][0], a, k[0], k[1]);
+            fv_mma<TYPE>(sums[j][1], a, k[2], k[3]);
+        }
     }
 }
 
@@ -136,58 +139,55 @@ template <int TYPE, int DIM, int VALUE_DIM, int MEAN_DIM>
 FV_KERNEL(FV_PADDED_THREADS, 1)
 attention_dq_sm80(FV_PARAMS(dq_params) p) {
     constexpr int PITCH = fv_padded<DIM>::PITCH, TILES = DIM / 64, FIRST_MEAN = TILES - MEAN_DIM / 64;
-    auto *shared = (dq_shared<DIM> *)fv_shared_memory();
-    fv_key_window window = {(int32_t *)(shared + 1), p.window_slots};
+    auto *shared = (dq_shared *)fv_shared_memory();
+    auto *stages = (fv_padded<DIM> *)(shared + 1);
     const fv_attention_backward_args *a = &p.chunk.args;
-    int warp = (int)threadIdx.x / 32, lane = (int)threadIdx.x % 32, quarter = warp % 4;
+    uint32_t warp = fv_uniform((int)(threadIdx.x / 32)), lane = threadIdx.x % 32, quarter = warp % 4;
     int token = p.chunk.first_token + (int)(blockIdx.x / p.chunk.head_blocks),
         head_block = (int)(blockIdx.x % p.chunk.head_blocks);
     int first_head = head_block * HEADS, own_head = warp / 4 * 16 + lane / 4;
 
-    fv_padded_load_heads(&shared->kv[0], &a->in.q, token, first_head);
-    fv_padded_load_heads(&shared->kv[1], &a->dout, token, first_head);
+    fv_padded_load_heads(&stages[0], &a->in.q, token, first_head);
+    fv_padded_load_heads(&stages[1], &a->dout, token, first_head);
     fv_copy_commit();
-    int length = fv_row_length(&a->in.lengths, token, a->in.indices.shape[1]);
     head_terms terms[2] = {load_terms(a, token, first_head + own_head),
                            load_terms(a, token, first_head + own_head + 8)};
     float delta = make_delta<TYPE>(a, token, first_head + fv_own_row());
     if (lane % 8 == 0) shared->mail[0].deltas[fv_own_row()] = delta;
-    fv_window_fill(window, &a->in, token, 0, length);
+    fv_key_stream<DIM> stream = fv_stream_open(&p.layout, &a->in, stages, token);
     fv_copy_wait<0>();
     __syncthreads();
-    uint32_t q[TILES][4], dout[VALUE_DIM / 64][4], tiles = fv_shared_address(shared->kv);
+    uint32_t q[TILES][4], dout[VALUE_DIM / 64][4], tiles = fv_shared_address(stages);
     uint32_t own_heads = tiles + warp / 4 * 16 * PITCH + fv_square_offset(PITCH) + 32 * quarter;
 #pragma unroll
     for (int step = 0; step < TILES; step++) fv_load_matrices<false>(q[step], own_heads + 128 * step);
 #pragma unroll
     for (int step = 0; step < VALUE_DIM / 64; step++)
-        fv_load_matrices<false>(dout[step], own_heads + sizeof shared->kv[0] + 128 * step);
-        /* An empty row's dout may hold anything. */
+        fv_load_matrices<false>(dout[step], own_heads + sizeof stages[0] + 128 * step);
+
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        terms[i].delta = terms[i].lse2 == -INFINITY ? 0.0f : shared->mail[0].deltas[own_head + 8 * i];
+        if (terms[i].lse2 != -INFINITY) /* an empty row's dout may hold anything */
+            terms[i].delta = shared->mail[0].deltas[own_head + 8 * i];
     __syncthreads();
 
     float dq[TILES][2][4] = {}, mean[MEAN_DIM ? MEAN_DIM / 64 : 1][2][4] = {}, ds_sums[2] = {};
-    fv_record *record = fv_records_of(&p.chunk, token) + head_block;
-    uint32_t next_live = fv_padded_gather(&shared->kv[0], window, &a->in, token, 0, length);
-    for (int slot = 0; slot < length; slot += FV_PADDED_ROWS, record += p.chunk.head_blocks) {
-        uint32_t stage = (uint32_t)slot / FV_PADDED_ROWS % 2, tile = tiles + stage * sizeof shared->kv[0],
-                 live = next_live;
-        fv_copy_wait<0>();
-        __syncthreads();
-        next_live =
-            fv_padded_gather(&shared->kv[stage ^ 1], window, &a->in, token, slot + FV_PADDED_ROWS, length);
-        if (!live) continue;
-
+    float boost = fv_boost(TYPE, &p.chunk.sums);
+    const mailbox *group_mail = &shared->mail[warp / 4 * 4];
+    for (fv_stream_start(&stream); fv_stream_next(&stream);) {
+        uint32_t tile = tiles + stream.stage * sizeof *stages;
         float s[4][4] = {}, dp[4][4] = {};
         uint32_t row = lane % 8 + 8 * (lane / 16 ^ quarter),
                  columns = tile + 32 * quarter + lane / 8 % 2 * 16;
-        score<TYPE>(s, dp, q, dout, {columns + row * PITCH, columns + (row ^ 16) * PITCH});
-        trade(s, dp, shared->mail);
+        score<TYPE>(s, dp, q, dout, {columns + row * PITCH, columns + (row ^ 16) * PITCH}, &stream);
+        /* The group may still be reading what was posted in the last step. */
+        if (fv_stream_lags(&stream)) fv_sync_group(warp / 4);
+        trade(s, dp, shared->mail, warp);
 
         uint32_t p_pairs[2], ds_pairs[2];
-        live >>= 8 * quarter + lane % 4 * 2;
+        uint32_t live = stream.live >> (8 * quarter + lane % 4 * 2);
+        fv_record *record =
+            fv_records_of(&p.chunk, token, (uint32_t)stream.slot / FV_RECORD_SLOTS) + head_block;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             float weight[2], ds[2];
@@ -196,8 +196,8 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
                 /* No score is above lse, but with huge ones rounding could put it far above. */
                 float exponent =
                     fminf(__fmul_rn(s[0][2 * i + c], a->in.scale * FV_LOG2_E) - terms[i].lse2, 0.0f);
-                weight[c] = live >> c & 1 ? fv_exp2(exponent) * terms[i].shares.keys : 0.0f;
-                ds[c] = live >> c & 1 ? weight[c] * (dp[0][2 * i + c] - terms[i].delta) : 0.0f;
+                weight[c] = live >> c & 1 ? fv_exp2(exponent) * (terms[i].shares.keys * boost) : 0.0f;
+                ds[c] = live >> c & 1 ? weight[c] * a->in.scale * (dp[0][2 * i + c] - terms[i].delta) : 0.0f;
             }
             p_pairs[i] = fv_pack<TYPE>(weight[0], weight[1]), ds_pairs[i] = fv_pack<TYPE>(ds[0], ds[1]);
             float2 rounded = fv_unpack<TYPE>(ds_pairs[i]);
@@ -207,60 +207,58 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
         }
         shared->mail[warp].posted.ds[lane] = make_uint2(ds_pairs[0], ds_pairs[1]);
         if (MEAN_DIM) shared->mail[warp].posted.p[lane] = make_uint2(p_pairs[0], p_pairs[1]);
-        __syncthreads();
+        fv_stream_midway(&stream);
 
-        uint32_t keys = tile + lane * PITCH + 16 * warp;
-        add_keys<TYPE, false>(dq, shared->mail, keys);
-        if (MEAN_DIM) add_keys<TYPE, true>(mean, shared->mail, keys + 128 * FIRST_MEAN);
+        uint32_t keys = tile + fv_square_offset(PITCH) + 32 * quarter;
+        add_keys<TYPE, DIM, false>(dq, group_mail, keys);
+        if (MEAN_DIM) add_keys<TYPE, DIM, true>(mean, group_mail, keys + 128 * FIRST_MEAN);
     }
 
     __syncthreads();
-    if (FIRST_MEAN) fv_padded_load_heads(&shared->kv[0], &a->out, token, first_head);
+    if (FIRST_MEAN) fv_padded_load_heads(&stages[0], &a->out, token, first_head);
     fv_copy_commit();
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        float sum = ds_sums[i] + __shfl_xor_sync(0xffffffff, ds_sums[i], 1);
-        sum += __shfl_xor_sync(0xffffffff, sum, 2);
-        /* The residual is linear in the sum, so each warp posts a part and the first has the rest. */
-        if (quarter == 0) sum = fv_ds_residual(sum, terms[i].delta, terms[i].shares.sink);
+        float sum = fv_quad_sum(ds_sums[i]);
         if (lane % 4 == 0) shared->mail[warp].ds_sums[lane / 4 + 8 * i] = sum;
-        int head = first_head + own_head + 8 * i, heads = (int)a->in.q.shape[1];
-        if (p.chunk.sink_terms && quarter == 0 && lane % 4 == 0 && head < heads)
-            p.chunk.sink_terms[(int64_t)(token - p.chunk.first_token) * heads + head] =
-                -terms[i].delta * terms[i].shares.sink;
     }
     fv_copy_wait<0>();
     __syncthreads();
+    float unboost = 1.0f / boost;
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        float residual = 0.0f;
+    for (int i = 0; i < 2; i++) {
+        float ds_sum = 0.0f, sink_share = terms[i].shares.sink;
 #pragma unroll
-        for (int w = 0; w < 4; w++) residual += shared->mail[i / 2 * 4 + w].ds_sums[i % 2 * 8 + lane / 4];
+        for (int w = 0; w < 4; w++) ds_sum += group_mail[w].ds_sums[8 * i + lane / 4];
+        float residual = fv_ds_residual(ds_sum * unboost, terms[i].delta * a->in.scale, sink_share);
+        int head = first_head + own_head + 8 * i;
+        if (quarter == 0 && lane % 4 == 0 && head < a->in.q.shape[1]) {
+            fv_residuals_of(&p.chunk, token)[head] = residual;
+            if (fv_present(&a->d_sink) && sink_share != 0.0f)
+                atomicAdd((float *)a->d_sink.data + head, -terms[i].delta * sink_share);
+        }
+        char *row = &stages[0].bytes[(own_head + 8 * i) * PITCH + 32 * quarter + lane % 4 * 4];
 #pragma unroll
-        for (int j = 0; j < TILES; j++) {
-            auto *pair = (uint32_t *)&shared->kv[0]
-                             .bytes[(8 * i + lane / 4) * PITCH + 128 * j + 16 * warp + lane % 4 * 4];
-            const float *sum = &dq[j][i / 2][i % 2 * 2],
-                        *own_mean = &mean[j < FIRST_MEAN ? 0 : j - FIRST_MEAN][i / 2][i % 2 * 2];
-            float2 key = j < FIRST_MEAN ? fv_unpack<TYPE>(*pair) : make_float2(own_mean[0], own_mean[1]);
-            *pair = fv_pack<TYPE>(a->in.scale * (sum[0] - residual * key.x),
-                                  a->in.scale * (sum[1] - residual * key.y));
+        for (int n = 0; n < 2 * TILES; n++) {
+            int j = n / 2;
+            auto *pair = (uint32_t *)&row[128 * j + n % 2 * 16];
+            const float *sum = &dq[j][n % 2][2 * i], *own_mean = &mean[max(j - FIRST_MEAN, 0)][n % 2][2 * i];
+            float2 key = j < FIRST_MEAN ? fv_unpack<TYPE>(*pair)
+                                        : make_float2(own_mean[0] * unboost, own_mean[1] * unboost);
+            *pair = fv_pack<TYPE>(sum[0] * unboost - residual * key.x, sum[1] * unboost - residual * key.y);
         }
     }
     __syncthreads();
-    fv_padded_store_heads(&shared->kv[0], &a->dq, token, first_head, 0, DIM);
+    fv_padded_store_heads(&stages[0], &a->dq, token, first_head, 0, DIM);
 }
 
 template <int DIM, int VALUE_DIM, int MEAN_DIM>
 static fv_status launch(const fv_sm80_chunk *chunk, const fv_call *call) {
-    static_assert(sizeof(dq_shared<DIM>) + LEAST_WINDOW_SLOTS * sizeof(int32_t) <= FV_LEAST_SHARED_BYTES,
-                  "must fit every chip");
-    dq_params p = {*chunk, fv_window_slots(sizeof(dq_shared<DIM>), &call->device)};
+    dq_params p = {*chunk, fv_stream_lay_out<dq_shared, DIM>(&call->device)};
     return fv_launch(chunk->args.in.q.dtype == FV_BFLOAT16
                          ? attention_dq_sm80<FV_BFLOAT16, DIM, VALUE_DIM, MEAN_DIM>
                          : attention_dq_sm80<FV_FLOAT16, DIM, VALUE_DIM, MEAN_DIM>,
-                     (int64_t)chunk->tokens * chunk->head_blocks, FV_PADDED_THREADS,
-                     sizeof(dq_shared<DIM>) + p.window_slots * sizeof(int32_t), call, p);
+                     (int64_t)chunk->tokens * chunk->head_blocks, FV_PADDED_THREADS, p.layout.bytes, call, p);
 }
 
 fv_status fv_sm80_make_dq(const fv_sm80_chunk *chunk, const fv_call *call) {

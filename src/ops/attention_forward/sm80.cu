@@ -1,7 +1,7 @@
 /* Sparse attention forward with mma.sync. A block owns one token and 64 heads, and takes 32 slots a step.
  *
  * Registers q and the sums of out. So shared memory holds little but kv, and 99 KB is enough.
- * Scores    warp w has 16 heads, and half of D. It trades partial sums with warp w ^ 4, and each of the two
+ * Scores    warp w has 16 heads, and half of D. It trades partial sums with warp w ^ 1, and each of the two
  *           does the softmax of 8 heads.
  * Values    warp w has 32 heads, and a quarter of out's columns.
  * Shapes    D is padded with zeros to the instance's DIM. A block sums 512 columns at most; a second block
@@ -12,9 +12,8 @@
 #include "gpu/ptx/math.cuh"
 #include "gpu/ptx/matrix.cuh"
 #include "gpu/ptx/mma.cuh"
-#include "gpu/ptx/sync.cuh"
-#include "gpu/tile/number.cuh"
-#include "gpu/tile/padded.cuh"
+#include "gpu/tile/fragment.cuh"
+#include "gpu/tile/key_stream.cuh"
 #include "rules/softmax.h"
 
 enum { HEADS = 64, MAX_COLUMNS = 512, P_PITCH = 2 * FV_PADDED_ROWS + 16 };
@@ -23,9 +22,8 @@ enum { HEADS = 64, MAX_COLUMNS = 512, P_PITCH = 2 * FV_PADDED_ROWS + 16 };
  * need not rescale out. */
 #define HEADROOM 6.0f
 
-template <int DIM>
-struct forward_shared {
-    fv_padded<DIM> kv[2]; /* q before the loop, and out after it */
+/* The stream's first two stages hold q before the loop, and out after it. */
+struct alignas(128) forward_shared {
     float4 partial[2][FV_PADDED_THREADS];
     alignas(16) char p[HEADS * P_PITCH];
     float factor[HEADS];
@@ -33,6 +31,7 @@ struct forward_shared {
 
 struct forward_params {
     fv_attention_forward_args args;
+    fv_stream_layout layout;
     int head_blocks, column_blocks;
 };
 
@@ -43,7 +42,8 @@ struct softmax_state {
 
 /* This warp's partial scores: s[j] is for the slots from 8 * j. */
 template <int TYPE, int DIM>
-FV_DEVICE void score(float (&s)[4][4], const uint32_t (&q)[DIM / 32][4], uint32_t keys) {
+FV_DEVICE void score(float (&s)[4][4], const uint32_t (&q)[DIM / 32][4], uint32_t keys,
+                     fv_key_stream<DIM> *stream) {
 #pragma unroll
     for (int step = 0; step < DIM / 32; step++) {
 #pragma unroll
@@ -53,6 +53,7 @@ FV_DEVICE void score(float (&s)[4][4], const uint32_t (&q)[DIM / 32][4], uint32_
             fv_mma<TYPE>(s[j], q[step], k[0], k[1]);
             fv_mma<TYPE>(s[j + 1], q[step], k[2], k[3]);
         }
+        fv_stream_copy<DIM / 32>(stream, step);
     }
 }
 
@@ -65,8 +66,7 @@ FV_DEVICE float softmax_step(softmax_state *state, float (&x)[8], float scale, u
         x[i] = live >> (i / 2 * 8 + i % 2) & 1 ? __fmul_rn(x[i], scale) : -INFINITY;
         high = fmaxf(high, x[i]);
     }
-    high = fmaxf(high, __shfl_xor_sync(0xffffffff, high, 1));
-    high = fmaxf(high, __shfl_xor_sync(0xffffffff, high, 2));
+    high = fv_quad_max(high);
     float reference = high - state->reference > HEADROOM ? high : state->reference;
     float factor = fv_exp2(state->reference - reference), sum = 0.0f;
 #pragma unroll
@@ -75,13 +75,13 @@ FV_DEVICE float softmax_step(softmax_state *state, float (&x)[8], float scale, u
     return factor;
 }
 
-/* `factors` starts at this lane's first head. */
+/* `factors` has one for each of the warp's 32 heads. */
 template <int TILES>
 FV_DEVICE void rescale(float (&o)[2][TILES][4], const float *factors) {
+    if (__all_sync(~0u, factors[fv_lane()] == 1.0f)) return;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        float factor = factors[8 * i];
-        if (__all_sync(0xffffffff, factor == 1.0f)) continue;
+        float factor = factors[8 * i + threadIdx.x % 32 / 4];
 #pragma unroll
         for (int j = 0; j < TILES; j++)
             o[i / 2][j][i % 2 * 2] *= factor, o[i / 2][j][i % 2 * 2 + 1] *= factor;
@@ -114,73 +114,64 @@ FV_KERNEL(FV_PADDED_THREADS, 1)
 attention_forward_sm80(FV_PARAMS(forward_params) p) {
     constexpr int PITCH = fv_padded<DIM>::PITCH, COLUMNS = DIM < MAX_COLUMNS ? DIM : MAX_COLUMNS,
                   TILES = COLUMNS / 32;
-    auto *shared = (forward_shared<DIM> *)fv_shared_memory();
-    fv_key_window window = {(int32_t *)(shared + 1), FV_MAX_WINDOW_SLOTS};
+    auto *shared = (forward_shared *)fv_shared_memory();
+    auto *stages = (fv_padded<DIM> *)(shared + 1);
     const fv_attention_inputs *in = &p.args.in;
-    int thread = (int)threadIdx.x, warp = thread / 32, lane = thread % 32, half = warp / 4;
+    uint32_t thread = threadIdx.x, lane = thread % 32, warp = fv_uniform((int)(thread / 32));
+    uint32_t group = warp / 4, half = warp % 2;
     int part = (int)(blockIdx.x % (p.head_blocks * p.column_blocks)),
         token = (int)(blockIdx.x / (p.head_blocks * p.column_blocks));
     int first_head = part % p.head_blocks * HEADS;
     bool second_columns = part >= p.head_blocks;
-    int own_head = warp % 4 * 16 + half * 8 + lane / 4;
-    int own_column = (second_columns ? DIM - COLUMNS : 0) + warp % 4 * (COLUMNS / 4);
+    uint32_t own_head = 8 * warp + lane / 4;
+    uint32_t own_column = (second_columns ? DIM - COLUMNS : 0) + warp % 4 * (COLUMNS / 4);
 
-    fv_padded_load_heads(&shared->kv[0], &in->q, token, first_head);
-    fv_padded_load_heads(&shared->kv[1], &in->q, token, first_head + FV_PADDED_ROWS);
+    fv_padded_load_heads(&stages[0], &in->q, token, first_head);
+    fv_padded_load_heads(&stages[1], &in->q, token, first_head + FV_PADDED_ROWS);
     fv_copy_commit();
-    int length = fv_row_length(&in->lengths, token, in->indices.shape[1]);
-    fv_window_fill(window, in, token, 0, length);
+    fv_key_stream<DIM> stream = fv_stream_open(&p.layout, in, stages, token);
     fv_copy_wait<0>();
     __syncthreads();
     /* The second warp of a pair swaps its two sets of 8 heads, so that both keep rows 0 to 7 of their scores.
      */
-    uint32_t q[DIM / 32][4], tiles = fv_shared_address(shared->kv);
+    uint32_t q[DIM / 32][4], tiles = fv_shared_address(stages);
 #pragma unroll
     for (int step = 0; step < DIM / 32; step++)
-        fv_load_matrices<false>(q[step], tiles + (warp % 4 * 16 + (lane % 16 ^ half * 8)) * PITCH +
+        fv_load_matrices<false>(q[step], tiles + (warp / 2 * 16 + (lane % 16 ^ half * 8)) * PITCH +
                                              half * DIM + lane / 16 * 16 + 32 * step);
     __syncthreads();
 
     float o[2][TILES][4] = {};
     softmax_state state = {-FLT_MAX, 0.0f};
-    uint32_t next_live = fv_padded_gather(&shared->kv[0], window, in, token, 0, length);
-    for (int slot = 0; slot < length; slot += FV_PADDED_ROWS) {
-        uint32_t stage = (uint32_t)slot / FV_PADDED_ROWS % 2, tile = tiles + stage * sizeof shared->kv[0],
-                 live = next_live;
-        fv_copy_wait<0>();
-        __syncthreads();
-        next_live =
-            fv_padded_gather(&shared->kv[stage ^ 1], window, in, token, slot + FV_PADDED_ROWS, length);
-        if (!live) continue;
-
+    for (fv_stream_start(&stream); fv_stream_next(&stream);) {
+        uint32_t tile = tiles + stream.stage * sizeof *stages;
         float s[4][4] = {}, x[8];
-        score<TYPE, DIM>(s, q, tile + fv_flipped_square_offset(PITCH) + half * DIM);
+        score<TYPE, DIM>(s, q, tile + fv_flipped_square_offset(PITCH) + half * DIM, &stream);
 #pragma unroll
         for (int j = 0; j < 4; j += 2)
             shared->partial[j / 2][thread] = make_float4(s[j][2], s[j][3], s[j + 1][2], s[j + 1][3]);
-        fv_barrier_sync(1 + warp % 4, 64);
+        fv_sync_group(group);
 #pragma unroll
         for (int j = 0; j < 4; j += 2) {
-            float4 other = shared->partial[j / 2][thread ^ 128];
+            float4 other = shared->partial[j / 2][thread ^ 32];
             x[2 * j] = s[j][0] + other.x, x[2 * j + 1] = s[j][1] + other.y;
             x[2 * j + 2] = s[j + 1][0] + other.z, x[2 * j + 3] = s[j + 1][1] + other.w;
         }
-        float factor = softmax_step(&state, x, in->scale * FV_LOG2_E, live);
+        float factor = softmax_step(&state, x, in->scale * FV_LOG2_E, stream.live);
         if (lane % 4 == 0) shared->factor[own_head] = factor;
 #pragma unroll
         for (int j = 0; j < 4; j++)
             *(uint32_t *)&shared->p[own_head * P_PITCH + 16 * j + lane % 4 * 4] =
                 fv_pack<TYPE>(x[2 * j], x[2 * j + 1]);
-        __syncthreads();
+        fv_stream_midway(&stream);
 
-        rescale(o, &shared->factor[32 * half + lane / 4]);
+        rescale(o, &shared->factor[32 * group]);
         add_values<TYPE, DIM>(o,
-                              fv_shared_address(shared->p) + 32 * half * P_PITCH + fv_square_offset(P_PITCH),
+                              fv_shared_address(shared->p) + 32 * group * P_PITCH + fv_square_offset(P_PITCH),
                               tile + fv_square_offset(PITCH) + 2 * own_column);
     }
 
-    float sum = state.sum + __shfl_xor_sync(0xffffffff, state.sum, 1);
-    sum += __shfl_xor_sync(0xffffffff, sum, 2);
+    float sum = fv_quad_sum(state.sum);
     float lse = sum == 0.0f ? -INFINITY : (state.reference + log2f(sum)) * FV_LN_2;
     int head = first_head + own_head, heads = (int)in->q.shape[1];
     __syncthreads();
@@ -190,8 +181,8 @@ attention_forward_sm80(FV_PARAMS(forward_params) p) {
         if (head < heads && !second_columns) ((float *)p.args.lse.data)[(int64_t)token * heads + head] = lse;
     }
     __syncthreads();
-    rescale(o, &shared->factor[32 * half + lane / 4]);
-    char *own_out = &shared->kv[half].bytes[lane / 4 * PITCH + 2 * own_column + lane % 4 * 4];
+    rescale(o, &shared->factor[32 * group]);
+    char *own_out = &stages[group].bytes[lane / 4 * PITCH + 2 * own_column + lane % 4 * 4];
 #pragma unroll
     for (int i = 0; i < 4; i++)
 #pragma unroll
@@ -200,19 +191,18 @@ attention_forward_sm80(FV_PARAMS(forward_params) p) {
                 fv_pack<TYPE>(o[i / 2][j][i % 2 * 2], o[i / 2][j][i % 2 * 2 + 1]);
     __syncthreads();
     for (int i = 0; i < 2; i++)
-        fv_padded_store_heads(&shared->kv[i], &p.args.out, token, first_head + i * FV_PADDED_ROWS,
+        fv_padded_store_heads(&stages[i], &p.args.out, token, first_head + i * FV_PADDED_ROWS,
                               second_columns ? COLUMNS : 0, second_columns ? DIM : COLUMNS);
 }
 
 template <int DIM>
 static fv_status launch(const fv_attention_forward_args *a, const fv_call *call) {
-    constexpr size_t SHARED_BYTES = sizeof(forward_shared<DIM>) + FV_MAX_WINDOW_SLOTS * sizeof(int32_t);
-    static_assert(SHARED_BYTES <= FV_LEAST_SHARED_BYTES, "must fit every chip");
-    forward_params p = {*a, (int)fv_ceil_div(a->in.q.shape[1], HEADS),
+    forward_params p = {*a, fv_stream_lay_out<forward_shared, DIM>(&call->device),
+                        (int)fv_ceil_div(a->in.q.shape[1], HEADS),
                         (int)fv_ceil_div(a->out.shape[2], MAX_COLUMNS)};
     return fv_launch(a->in.q.dtype == FV_BFLOAT16 ? attention_forward_sm80<FV_BFLOAT16, DIM>
                                                   : attention_forward_sm80<FV_FLOAT16, DIM>,
-                     a->in.q.shape[0] * p.head_blocks * p.column_blocks, FV_PADDED_THREADS, SHARED_BYTES,
+                     a->in.q.shape[0] * p.head_blocks * p.column_blocks, FV_PADDED_THREADS, p.layout.bytes,
                      call, p);
 }
 

@@ -1,0 +1,41 @@
+/* Reads a run of a row's keys into shared memory, which keeps global loads out of a kernel's loop. */
+#pragma once
+
+#include "gpu/ptx/launch.cuh"
+#include "rules/slots.h"
+
+enum { FV_WINDOW_BATCH = 8 }; /* the most slots for each thread */
+
+/* fv_slot_key would wait for each load in turn. These have no branch between them, so they fly together. */
+template <int THREADS, typename Id>
+FV_DEVICE void fv_read_typed_keys(int32_t *keys, int slots, const fv_attention_inputs *in, int token,
+                                  int first, int length) {
+    const Id *row = (const Id *)in->indices.data + token * in->indices.stride[0];
+    int count = min(length - first, slots);
+    Id ids[FV_WINDOW_BATCH];
+#pragma unroll
+    for (int j = 0; j < FV_WINDOW_BATCH; j++) {
+        int i = (int)threadIdx.x + j * THREADS;
+        ids[j] = i < count ? row[(first + i) * in->indices.stride[1]] : FV_DEAD;
+    }
+#pragma unroll
+    for (int j = 0; j < FV_WINDOW_BATCH; j++) {
+        int i = (int)threadIdx.x + j * THREADS;
+        if (i < slots) keys[i] = fv_live_key(ids[j], in->kv.shape[0]);
+    }
+}
+
+/* A block fills `keys` with those of the slots from `first` on. Readers need a barrier after it. */
+template <int THREADS>
+FV_DEVICE void fv_read_keys(int32_t *keys, int slots, const fv_attention_inputs *in, int token, int first,
+                            int length) {
+    if (in->indices.dtype == FV_INT64)
+        fv_read_typed_keys<THREADS, int64_t>(keys, slots, in, token, first, length);
+    else
+        fv_read_typed_keys<THREADS, int32_t>(keys, slots, in, token, first, length);
+}
+
+/* A bit for each of 32 slots that is live. */
+FV_DEVICE uint32_t fv_live_slots(const int32_t *keys) {
+    return __ballot_sync(~0u, keys[threadIdx.x % 32] != FV_DEAD);
+}
