@@ -1,5 +1,6 @@
 # make run       builds with a C compiler and CMake, and with CUDA where nvcc is found, then runs the demo
 # make test      runs every test that this machine can run; ARGS go to pytest
+# make emulate   runs the GPU kernels' tests on the host, as make test does; ARGS go to pytest
 # make bench     times the operators beside each installed peer; ARGS go to the benchmark
 # make lint      checks formatting, lints and types
 # make format    formats all code
@@ -27,13 +28,14 @@ LINT_PACKAGES := $(RUN_PACKAGES) $(FORMAT_PACKAGES) mypy==2.5.0 clang-tidy==22.1
 python_with = "$(or $(shell "$(PYTHON)" scripts/environment.py $(1)),$(error could not set up $(1)))"
 python = PYTHONPATH="$(abspath $(BUILD))/python$${PYTHONPATH:+:$$PYTHONPATH}" $(call python_with,$(1))
 pytest = $(call python,$(TEST_PACKAGES)) -m pytest
+in_parallel = --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
 
 configure = cmake -S . -B $(BUILD) --log-level=WARNING $(chips_option) $(CMAKE_ARGS)
 with_python = -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE="$$("$(PYTHON)" -c 'import sys; print(sys.executable)')"
 build = cmake --build $(BUILD) --parallel $(JOBS)
 
 MAKEFLAGS += --no-print-directory
-.PHONY: run package test bench lint format sanitize soak clean
+.PHONY: run package test emulate emulated-tests bench lint format sanitize soak clean
 
 run:
 	@$(configure)
@@ -47,7 +49,20 @@ package:
 test: package
 	@$(build)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
-	$(pytest) --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(pytest) $(in_parallel) $(ARGS)
+	@$(if $(shell command -v nvcc),$(MAKE) emulate,echo "skipped the emulated GPUs: they need CUDA's headers")
+
+# Twice: every small test, and then a few under AddressSanitizer and UBSan, whose run-time library must load first.
+emulate:
+	@$(MAKE) emulated-tests BUILD=$(BUILD)-emulated SELECT=
+	@$(MAKE) emulated-tests BUILD=$(BUILD)-sanitized SANITIZE=ON SELECT='-m sanitize --bare-buffers' \
+	    PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+emulated-tests:
+	@$(configure) $(with_python) -DFOVEAL_CUDA=EMULATED -DFOVEAL_EMULATOR_SANITIZE=$(or $(SANITIZE),OFF)
+	@$(build) --target foveal_python primitives faults
+	ctest --test-dir $(BUILD) --tests-regex emulated --output-on-failure
+	FOVEAL_TEST_EMULATED=1 LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0 $(pytest) $(in_parallel) $(SELECT) $(ARGS)
 
 bench: package
 	$(call python,$(RUN_PACKAGES)) -m bench $(ARGS)

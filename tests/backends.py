@@ -9,6 +9,9 @@ import torch
 import foveal
 from foveal import _C, _native
 
+# Set where the package that is imported was built with FOVEAL_CUDA=EMULATED.
+EMULATED = bool(os.environ.get("FOVEAL_TEST_EMULATED"))
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -44,9 +47,11 @@ class Backend:
 
 
 def available():
-    if os.environ.get("FOVEAL_TEST_EMULATED"):
+    if EMULATED:
         # The emulator's GPUs are a Hopper, an A100 with 163 KB of shared memory, and an Ada with 99 KB.
-        return [Backend(name, "cpu", emulated=True, gpu=gpu) for gpu, name in enumerate(["sm90", "sm80", "sm80"])]
+        return [
+            Backend(name, "cpu", emulated=True, gpu=gpu) for gpu, name in enumerate(["sm90", "sm80", "sm80"])
+        ]
     found = [Backend("cpu", "cpu")]
     if torch.cuda.is_available():
         found += [Backend(name, "cuda") for name in reversed(foveal.device_info("cuda").backends)]

@@ -1,4 +1,5 @@
 import os
+import zlib
 from functools import cache
 
 import pytest
@@ -12,6 +13,7 @@ from calls import Library  # noqa: E402
 MARKERS = {
     "small": "small enough to run on the emulated GPU back ends too",
     "sanitize": "one of the few cases that run under compute-sanitizer",
+    "emulator": "a test of the emulator itself",
     "card": "needs a real GPU",
     "gpu": "uses a real GPU (set automatically)",
     "xdist_group": "pytest-xdist runs these in one worker",
@@ -23,6 +25,7 @@ available_backends = cache(backends.available)
 def pytest_addoption(parser):
     parser.addoption("--soak-calls", type=int, default=200, help="random calls for each back end in the soak")
     parser.addoption("--soak-seed", type=int, default=0)
+    parser.addoption("--schedule", type=int, default=0, help="varies every emulated test's order of events")
     parser.addoption(
         "--bare-buffers",
         action="store_true",
@@ -61,13 +64,16 @@ def pytest_generate_tests(metafunc):
         _parametrize(metafunc, "device", [(device,) * 3 for device in devices])
 
 
-def _too_large_to_emulate(item):
-    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    return backend and backend.emulated and not item.get_closest_marker("small")
+def _suits_the_library(item):
+    """The emulated library runs its own tests and the kernels' small ones. The real one runs all others."""
+    own = item.get_closest_marker("emulator")
+    if not backends.EMULATED:
+        return not own
+    return own or ("backend" in item.fixturenames and item.get_closest_marker("small"))
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not _too_large_to_emulate(item)]
+    items[:] = filter(_suits_the_library, items)
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +86,9 @@ def _default_state(monkeypatch):
 def backend(request, monkeypatch, _default_state):
     """Each back end in turn, forced for the length of the test."""
     monkeypatch.setenv("FOVEAL_BACKEND", request.param.name)
+    if request.param.emulated:
+        seed = zlib.crc32(request.node.name.encode()) % 60_000 + request.config.getoption("--schedule")
+        monkeypatch.setenv("FOVEAL_EMULATOR_SEED", str(seed))
     return request.param
 
 

@@ -29,7 +29,7 @@ def test_head_counts(lib, H, D):
     check(lib, cases.attention(lib.home, T=3, H=H, D=D, K=130), cancels=H == 1)
 
 
-@params("D,d_v", [(16, 16), (80, 48), (576, 576)], [(64, 64), (128, 128), (192, 128), (272, 256), (560, 16)])
+@params("D,d_v", [(16, 16), (80, 48), (192, 128), (576, 576)], [(64, 64), (128, 128), (272, 256), (560, 16)])
 def test_other_dimensions(lib, D, d_v):
     check(lib, cases.attention(lib.home, H=20, D=D, d_v=d_v))
 
@@ -37,6 +37,14 @@ def test_other_dimensions(lib, D, d_v):
 @params("K", [1, 65], [2, 31, 32, 33, 63, 64, 127, 128, 129, 191, 257, 5000])
 def test_slot_counts(lib, K):
     check(lib, cases.attention(lib.home, K=K))
+
+
+@small
+def test_a_long_row_with_a_gap(lib):
+    """Kernels read ids 2048 at a time, and skip whole tiles of dead slots."""
+    case = cases.attention(lib.home, T=1, H=8, N=300, K=2200)
+    case.indices[:, 70:2000] = -1
+    check(lib, case)
 
 
 @small

@@ -27,12 +27,3 @@ target_link_libraries(foveal_emulator PUBLIC foveal_emulation)
 target_link_libraries(foveal_gpu PUBLIC foveal_emulation)
 target_sources(foveal PRIVATE $<TARGET_OBJECTS:foveal_emulator> $<TARGET_OBJECTS:foveal_gpu>)
 target_compile_definitions(foveal PRIVATE FOVEAL_GPU=1 FOVEAL_SM90=1)
-
-# A program of kernels that stands alone, without the operators.
-function(foveal_add_emulated_program name)
-    set(sources ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/programs/${name}.cu src/gpu/runtime.cu)
-    set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
-    add_executable(emulated_${name} EXCLUDE_FROM_ALL ${sources} src/core/error.c)
-    target_link_libraries(emulated_${name} PRIVATE foveal_emulator)
-endfunction()
-foveal_add_emulated_program(primitives)

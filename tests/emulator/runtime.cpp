@@ -49,7 +49,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     properties->major = capability / 10, properties->minor = capability % 10;
     properties->multiProcessorCount = emu::setting("FOVEAL_EMULATOR_PROCESSORS", 2);
     properties->sharedMemPerBlockOptin = shared_kib << 10;
-    properties->l2CacheSize = emu::setting("FOVEAL_EMULATOR_CACHE_BYTES", 50 << 20);
+    properties->l2CacheSize = emu::setting("FOVEAL_EMULATOR_CACHE_BYTES", 256 << 10);
     return cudaSuccess;
 }
 

@@ -1,5 +1,6 @@
-/* Runs each primitive on fixed inputs, and prints a digest of what it gave. Built by nvcc and for the
- * emulator, it must print the same lines. Operands of products are small integers, so no sum is rounded. */
+/* Runs each primitive on fixed inputs, and prints a digest of what it gave. Built by nvcc or for the
+ * emulator, it must print the lines of the record that its argument names, which came from a card. Operands
+ * of products are small integers, so no sum is rounded. */
 #include <cuda_fp8.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -165,6 +166,9 @@ warpgroup_product(FV_PARAMS(params) p) {
     for (int i = 0; i < N / 2; i++) own_output(p)[i] = __float_as_uint(d[i] + 0.0f);
 }
 
+static FILE *record;
+static int differences;
+
 static void require(fv_status status) {
     if (status == FV_OK) return;
     (void)fprintf(stderr, "%s\n", fv_last_error());
@@ -195,7 +199,13 @@ static void run(const char *name, void (*kernel)(params), int type = FV_INT32, u
     require(fv_cuda_status(cudaDeviceSynchronize()));
     uint64_t digest = 0;
     for (int i = 0; i < WORDS; i++) digest = (digest ^ digest >> 29 ^ words[WORDS + i]) * 0x100000001b3;
-    printf("%016llx %s\n", (unsigned long long)digest, name);
+    char line[128], recorded[128];
+    (void)snprintf(line, sizeof line, "%016llx %s\n", (unsigned long long)digest, name);
+    printf("%s", line);
+    if (!fgets(recorded, sizeof recorded, record) || strcmp(line, recorded) != 0) {
+        (void)fprintf(stderr, "differs from the record: %s\n", name);
+        differences++;
+    }
     require(fv_cuda_status(cudaFree(words)));
 }
 
@@ -212,7 +222,16 @@ static void run_wgmma(const char *type) {
     }
 }
 
-int main() {
+int main(int argc, char **argv) {
+    fv_device device;
+    if (fv_gpu_query(0, &device) != FV_OK || !(device.backends & FV_BACKEND_SM90)) {
+        puts("skipped: needs a Hopper GPU");
+        return 77;
+    }
+    if (argc != 2 || !(record = fopen(argv[1], "r"))) {
+        (void)fputs("usage: primitives RECORD\n", stderr);
+        return 2;
+    }
     run("shuffles, votes and reductions", warp_exchanges);
     run("arithmetic", arithmetic);
     run("ldmatrix and stmatrix", move_matrices<false>);
@@ -227,5 +246,5 @@ int main() {
     run_wgmma<FV_FLOAT16, 32, true, false>("fp16");
     run_wgmma<FV_FLOAT16, 128, true, true>("fp16");
     run_wgmma<FV_FLOAT8_E4M3, 128, false, false>("e4m3");
-    return 0;
+    return differences != 0;
 }
