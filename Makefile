@@ -58,11 +58,13 @@ emulate:
 	@$(MAKE) emulated-tests BUILD=$(BUILD)-sanitized SANITIZE=ON SELECT='-m sanitize --bare-buffers' \
 	    PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
+# pytest gives 5 when ARGS select none of these tests.
 emulated-tests:
 	@$(configure) $(with_python) -DFOVEAL_CUDA=EMULATED -DFOVEAL_EMULATOR_SANITIZE=$(or $(SANITIZE),OFF)
 	@$(build) --target foveal_python primitives faults
 	ctest --test-dir $(BUILD) --tests-regex emulated --output-on-failure
-	FOVEAL_TEST_EMULATED=1 LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0 $(pytest) $(in_parallel) $(SELECT) $(ARGS)
+	FOVEAL_TEST_EMULATED=1 LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0 $(pytest) $(in_parallel) \
+	    $(ARGS) $(SELECT) $(if $(ARGS),|| [ $$? = 5 ])
 
 bench: package
 	$(call python,$(RUN_PACKAGES)) -m bench $(ARGS)
