@@ -15,12 +15,12 @@ struct rows_params {
 };
 
 struct rows_shared {
-    uint32_t bins[4 * THREADS], words[2 * WARPS];
+    uint32_t bins[FV_LIST_STEP], words[2 * WARPS];
     /* The list follows. */
 };
 
 /* Offers the numbers of a strand that lie in the range. Number i has the id i + origin. */
-FV_DEVICE void offer_range(fv_selector<WARPS, 1> &s, const fv_strand &from, fv_range range, int origin,
+FV_DEVICE void offer_range(fv_selector<WARPS> &s, const fv_strand &from, fv_range range, int origin,
                            const int32_t *names) {
     int start = fv_step_start<FV_STEP_CHUNKS>(s.team);
     uint32_t bits[FV_STEP_VALUES] = {}, mask = 0;
@@ -31,7 +31,7 @@ FV_DEVICE void offer_range(fv_selector<WARPS, 1> &s, const fv_strand &from, fv_r
         uint32_t offered = mask;
         int first = base + start;
         mask = fv_step_mask<FV_STEP_CHUNKS>(first + STEP, range);
-        if (mask) fv_step_load(bits, from, first + STEP, mask);
+        fv_step_load(bits, from, first + STEP, mask);
         if (base < 0) continue;
         if (names) {
             uint32_t exist = offered;
@@ -45,8 +45,8 @@ FV_DEVICE void offer_range(fv_selector<WARPS, 1> &s, const fv_strand &from, fv_r
 
 FV_KERNEL(THREADS, 3) select_rows(FV_PARAMS(rows_params) p) {
     rows_shared *shared = (rows_shared *)fv_shared_memory();
-    fv_selector<WARPS, 1> s = {
-        {(int)threadIdx.x, 1, shared->words, 0}, (fv_candidate *)(shared + 1), shared->bins, p.capacity};
+    fv_team<WARPS> team = {(int)threadIdx.x, shared->bins, 1, shared->words, 0};
+    fv_selector<WARPS> s = fv_selector_over(team, (char *)(shared + 1), p.capacity);
     int topk = (int)p.split.out.indices.shape[1], part = (int)blockIdx.x % p.split.parts;
     int64_t row = blockIdx.x / p.split.parts;
     fv_range whole = {0, fv_row_length(&p.lengths, row, p.scores.shape[1])};
@@ -60,23 +60,23 @@ FV_KERNEL(THREADS, 3) select_rows(FV_PARAMS(rows_params) p) {
     const char *data =
         (const char *)p.scores.data + (row * p.scores.stride[0] + range.start * stride) * bytes;
     int skipped = stride == 1 ? (int)((uintptr_t)data >> bytes / 2 & 3) : 0;
-    fv_strand from = {data - skipped * bytes, p.scores.dtype, stride, 0};
     const int32_t *names = p.names ? p.names + row * p.scores.shape[1] : NULL;
 
     /* Memory comes in sectors anyway, so the samples are whole chunks. */
     bool sampling = length > p.capacity;
     uint32_t guess = 0;
     for (;;) {
-        from.chunk_stride = 4 * stride * (sampling ? FV_SAMPLE_STRIDE : 1);
+        fv_strand from = fv_make_strand(data - (ptrdiff_t)skipped * bytes, p.scores.dtype, stride,
+                                        4 * stride * (sampling ? FV_SAMPLE_STRIDE : 1));
         int end = sampling ? length / (4 * FV_SAMPLE_STRIDE) * 4 : skipped + length;
         fv_selector_reset(s, sampling ? p.guess_place : topk, guess);
         offer_range(s, from, {skipped, end}, range.start - skipped, sampling ? NULL : names);
-        fv_selector_prune(s);
-        if (!sampling && !(guess && fv_selector_starved(s, length))) break;
-        guess = sampling ? fv_selector_guess(s) : 0;
+        fv_bracket best = fv_selector_best(s);
+        if (!sampling && !(guess && fv_selector_starved(s, length)))
+            return fv_selector_write(s, best, p.split.out, blockIdx.x, names);
+        guess = sampling ? best.low : 0;
         sampling = false;
     }
-    fv_selector_write(s, p.split.out, blockIdx.x, names);
 }
 
 static fv_status launch(rows_params &p, const fv_call *call) {
@@ -84,7 +84,7 @@ static fv_status launch(rows_params &p, const fv_call *call) {
     p.capacity = fv_list_capacity(topk, STEP);
     p.guess_place = fv_guess_place(topk);
     return fv_launch(select_rows, p.scores.shape[0] * p.split.parts, THREADS,
-                     sizeof(rows_shared) + p.capacity * sizeof(fv_candidate), call, p);
+                     sizeof(rows_shared) + (size_t)p.capacity * FV_ENTRY_BYTES, call, p);
 }
 
 fv_status fv_select_rows(const fv_tensor *scores, const fv_tensor *lengths, const fv_split *split,
@@ -116,7 +116,7 @@ int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhea
 
 int64_t fv_most_parts(const fv_selection *out) {
     int64_t slots = fv_element_count(&out->indices);
-    return slots ? (48 << 20) / (int64_t)sizeof(fv_candidate) / (slots + out->lengths.shape[0]) : 1;
+    return slots ? (48 << 20) / FV_ENTRY_BYTES / (slots + out->lengths.shape[0]) : 1;
 }
 
 fv_split fv_split_rows(const fv_selection *out, int parts, fv_arena *arena) {

@@ -61,35 +61,38 @@ FV_DEVICE int fv_step_number(fv_team<WARPS> &team, uint32_t mask, int (&before)[
  * `data`. */
 typedef struct {
     const char *data;
-    int32_t dtype;
     int64_t stride, chunk_stride;
+    int32_t dtype;
+    bool dense; /* contiguous, with aligned chunks */
 } fv_strand;
+
+FV_RULE fv_strand fv_make_strand(const void *data, int32_t dtype, int64_t stride, int64_t chunk_stride) {
+    bool aligned = ((uintptr_t)data & (4 * fv_dtype_bytes(dtype) - 1)) == 0;
+    return {(const char *)data, stride, chunk_stride, dtype, stride == 1 && chunk_stride == 4 && aligned};
+}
 
 /* Starts to load a thread's masked elements, from number `first`, a multiple of 4. They stay as bits, so that
  * nothing waits for them until fv_step_floats. */
 FV_DEVICE void fv_step_load(uint32_t (&bits)[FV_STEP_VALUES], const fv_strand &from, int first,
                             uint32_t mask) {
     bool wide = from.dtype == FV_FLOAT32;
-    int bytes = wide ? 4 : 2;
-    int64_t chunk_bytes = from.chunk_stride * bytes;
-    const char *start = from.data + first / 4 * chunk_bytes;
-    if (mask == (1u << FV_STEP_VALUES) - 1 && from.stride == 1 && ((uintptr_t)start & (4 * bytes - 1)) == 0) {
-        if (wide) {
+    if (__builtin_expect(from.dense && mask == (1u << FV_STEP_VALUES) - 1, 1)) {
 #pragma unroll
-            for (int c = 0; c < FV_STEP_CHUNKS; c++) {
-                uint4 four = __ldg((const uint4 *)(start + 32 * c * chunk_bytes));
-                bits[4 * c] = four.x, bits[4 * c + 1] = four.y;
-                bits[4 * c + 2] = four.z, bits[4 * c + 3] = four.w;
-            }
-        } else {
+        for (int i = 0; i < FV_STEP_VALUES && wide; i += 4) {
+            uint4 four = __ldg((const uint4 *)((const uint32_t *)from.data + first + fv_step_offset(i)));
+            memcpy(&bits[i], &four, sizeof four);
+        }
 #pragma unroll
-            for (int c = 0; c < FV_STEP_CHUNKS; c++) {
-                uint2 four = __ldg((const uint2 *)(start + 32 * c * chunk_bytes));
-                bits[4 * c] = four.x, bits[4 * c + 1] = four.y;
-            }
+        for (int i = 0; i < FV_STEP_VALUES && !wide; i += 4) {
+            uint2 four = __ldg((const uint2 *)((const uint16_t *)from.data + first + fv_step_offset(i)));
+            memcpy(&bits[i], &four, sizeof four);
         }
         return;
     }
+    if (mask == 0) return;
+    int bytes = wide ? 4 : 2;
+    int64_t chunk_bytes = from.chunk_stride * bytes;
+    const char *start = from.data + first / 4 * chunk_bytes;
 #pragma unroll
     for (int i = 0; i < FV_STEP_VALUES; i++) {
         const char *element = start + i / 4 * 32 * chunk_bytes + i % 4 * from.stride * bytes;

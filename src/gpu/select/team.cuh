@@ -8,6 +8,7 @@
 template <int WARPS>
 struct fv_team {
     int thread;      /* 0 to 32 * WARPS - 1 */
+    void *scratch;   /* shared memory, on a 16-byte boundary */
     int barrier;     /* a named barrier of its own, if WARPS > 1 */
     uint32_t *words; /* 2 * WARPS of shared memory, if WARPS > 1 */
     int turn;        /* which half of them is next; with two halves an exchange needs only one barrier */

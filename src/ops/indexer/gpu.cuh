@@ -14,13 +14,14 @@
 
 struct index_job {
     fv_indexer_inputs in;
-    float *matrix; /* the plain scores; NULL when selecting */
+    fv_strand key_scales[2]; /* of all keys, and of the samples */
+    float *matrix;           /* the plain scores; NULL when selecting */
     fv_split split;
     int groups, items;
     int unscored; /* a row with at most this many keys needs no scores */
     int topk, capacity, guess_place;
-    fv_candidate *lists; /* one for each team of each block */
-    int *taken;          /* counts the items taken after each block's first; NULL if there are no more */
+    char *lists; /* one for each team of each block */
+    int *taken;  /* counts the items taken after each block's first; NULL if there are no more */
 };
 
 /* Keys from `first`, a multiple of 4, to `end`. If `sampled`, key i stands for i * FV_SAMPLE_STRIDE. */
@@ -29,8 +30,8 @@ struct index_sweep {
     bool sampled;
 };
 
-/* Has the constants QUERIES and WARPS (of a team), and the members `team`, `query` (the team's number) and
- * `sums` (shared memory: a step of floats for this team, on a 16-byte boundary). */
+/* Has the constants QUERIES and WARPS (of a team), and the members `team` and `query` (the team's number). A
+ * team's scratch holds a step of floats: its sums. */
 template <int TYPE, int HEADS>
 struct scorer;
 
@@ -40,10 +41,10 @@ FV_DEVICE void scorer_load_queries(scorer<TYPE, HEADS> &e, const fv_indexer_inpu
 /* Follows a barrier of the whole block. */
 template <int TYPE, int HEADS>
 FV_DEVICE void scorer_begin(scorer<TYPE, HEADS> &e, const index_sweep &sweep);
-/* Writes `sums` for the sweep's next step, which starts at `base`. */
+/* Writes the sums for the sweep's next step, which starts at `base`. */
 template <int TYPE, int HEADS>
 FV_DEVICE void scorer_step(scorer<TYPE, HEADS> &e, const index_sweep &sweep, int base);
-/* A barrier between those who write a team's `sums` and the team. */
+/* A barrier between those who write a team's sums and the team. */
 template <int TYPE, int HEADS>
 FV_DEVICE void scorer_sync(const scorer<TYPE, HEADS> &e);
 
@@ -76,9 +77,6 @@ FV_DEVICE float sum_lane_pair(float2 sums) {
     return (odd ? sums.y : sums.x) + __shfl_xor_sync(FV_ALL_LANES, odd ? sums.x : sums.y, 1);
 }
 
-template <int WARPS>
-using index_selector = fv_selector<WARPS, FV_STEP_CHUNKS>;
-
 FV_DEVICE fv_range sampled_range(fv_range range) {
     return {(range.start + FV_SAMPLE_STRIDE - 1) / FV_SAMPLE_STRIDE,
             (range.end + FV_SAMPLE_STRIDE - 1) / FV_SAMPLE_STRIDE};
@@ -100,7 +98,7 @@ FV_DEVICE void store_scores(float *to, const float (&scores)[FV_STEP_VALUES], ui
 
 /* Scores the keys in `span`. This team stores or offers those in `range`. */
 template <int TYPE, int HEADS, int WARPS>
-FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, index_selector<WARPS> &s, int row,
+FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, fv_selector<WARPS> &s, int row,
                           fv_range span, fv_range range, bool sampled) {
     if (sampled) span = sampled_range(span), range = sampled_range(range);
     if (span.start == span.end) return;
@@ -111,17 +109,11 @@ FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, index_se
         scorer_step(e, sweep, base);
         int start = fv_step_start<FV_STEP_CHUNKS>(s.team), first = base + start;
         uint32_t mask = fv_step_mask<FV_STEP_CHUNKS>(first, range), bits[FV_STEP_VALUES] = {};
-        int64_t stride = k_scale.stride[0] * (sampled ? FV_SAMPLE_STRIDE : 1);
-        if (fv_present(&k_scale))
-            fv_step_load(bits, {(const char *)k_scale.data, k_scale.dtype, stride, 4 * stride}, first, mask);
+        if (fv_present(&k_scale)) fv_step_load(bits, job.key_scales[sampled], first, mask);
         scorer_sync(e);
 
         float scores[FV_STEP_VALUES];
-#pragma unroll
-        for (int i = 0; i < FV_STEP_VALUES; i += 4) {
-            float4 four = *(const float4 *)(e.sums + start + fv_step_offset(i));
-            scores[i] = four.x, scores[i + 1] = four.y, scores[i + 2] = four.z, scores[i + 3] = four.w;
-        }
+        fv_read_chunks<FV_STEP_CHUNKS>(scores, (const float *)e.team.scratch + start);
         if (fv_present(&k_scale)) {
             float factors[FV_STEP_VALUES];
             fv_step_floats(factors, bits, k_scale.dtype);
@@ -141,21 +133,21 @@ FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, index_se
 /* Finishes the rows whose ranges make up `span`: a sample, the keys, and the keys again if a guess was too
  * high. `member` says whether this team's row is one of them. */
 template <int TYPE, int HEADS, int WARPS>
-FV_DEVICE void finish_span(const index_job &job, scorer<TYPE, HEADS> &e, index_selector<WARPS> &s, int row,
+FV_DEVICE void finish_span(const index_job &job, scorer<TYPE, HEADS> &e, fv_selector<WARPS> &s, int row,
                            int part, fv_range span, fv_range range, bool member) {
     span = fv_range_part(span, part, job.split.parts);
     range.start = max(range.start, span.start);
     range.end = member ? max(min(range.end, span.end), range.start) : range.start;
-    bool sampling = __syncthreads_or(range.end - range.start > job.capacity);
+    bool sampling = __syncthreads_or(!job.matrix && range.end - range.start > job.capacity);
     uint32_t guess = 0;
     for (;;) {
         fv_selector_reset(s, sampling ? job.guess_place : job.topk, guess);
         sweep_keys(job, e, s, row, span, range, sampling);
         if (job.matrix) return;
-        fv_selector_prune(s);
-        guess = sampling && range.end - range.start > job.capacity ? fv_selector_guess(s) : 0;
+        fv_bracket best = fv_selector_best(s);
+        guess = sampling && range.end - range.start > job.capacity ? best.low : 0;
         if (!sampling && member && !fv_selector_starved(s, range.end - range.start)) {
-            fv_selector_write(s, job.split.out, (int64_t)row * job.split.parts + part, NULL);
+            fv_selector_write(s, best, job.split.out, (int64_t)row * job.split.parts + part, NULL);
             member = false, range.end = range.start;
         }
         if (!__syncthreads_or(member)) return;
@@ -202,8 +194,9 @@ FV_DEVICE void write_unscored(const index_job &job, const fv_team<WARPS> &team, 
 template <int TYPE, int HEADS>
 FV_DEVICE void index_items(const index_job &job, scorer<TYPE, HEADS> &e, int *next) {
     constexpr int QUERIES = scorer<TYPE, HEADS>::QUERIES, WARPS = scorer<TYPE, HEADS>::WARPS;
-    fv_candidate *list = job.lists + (job.matrix ? 0 : ((int)blockIdx.x * QUERIES + e.query) * job.capacity);
-    index_selector<WARPS> s = {e.team, list, (uint32_t *)e.sums, job.capacity};
+    int list = (int)blockIdx.x * QUERIES + e.query;
+    fv_selector<WARPS> s =
+        fv_selector_over(e.team, job.lists + (int64_t)list * job.capacity * FV_ENTRY_BYTES, job.capacity);
     int lane = (int)threadIdx.x % 32;
     for (int item = (int)blockIdx.x; item < job.items; item = *next) {
         /* Last rows first: in a causal sequence they are the longest. */
@@ -243,6 +236,10 @@ static index_plan plan_items(const fv_indexer_inputs *in, index_shape shape, int
     index_plan plan = {};
     index_job &job = plan.job;
     job.in = *in;
+    for (int sampled = 0; sampled < 2; sampled++) {
+        int64_t stride = in->k_scale.stride[0] * (sampled ? FV_SAMPLE_STRIDE : 1);
+        job.key_scales[sampled] = fv_make_strand(in->k_scale.data, in->k_scale.dtype, stride, 4 * stride);
+    }
     job.groups = (int)fv_ceil_div(in->q.shape[0], shape.queries);
     job.split.parts = fv_count_parts(job.groups, blocks, in->k.shape[0], overhead, most_parts);
     job.items = job.groups * job.split.parts;
@@ -255,7 +252,6 @@ static index_plan plan_scores(const fv_indexer_scores_args *a, index_shape shape
                               fv_arena *arena) {
     index_plan plan = plan_items(&a->in, shape, device->processors, 256, INT32_MAX, arena);
     plan.job.matrix = (float *)a->scores.data;
-    plan.job.capacity = INT32_MAX;
     if (fv_element_count(&a->scores) == 0) plan.blocks = 0;
     return plan;
 }
@@ -264,15 +260,15 @@ static index_plan plan_topk(const fv_indexer_topk_args *a, index_shape shape, co
                             fv_arena *arena) {
     int topk = (int)a->out.indices.shape[1], step = shape.warps * FV_WARP_STEP;
     /* A list that holds every key is never full. */
-    int capacity = (int)fv_min(fv_list_capacity(topk, step), fv_round_up(a->in.k.shape[0] + 1, 4));
-    int64_t block_bytes = (int64_t)sizeof(fv_candidate) * shape.queries * capacity;
+    int capacity = (int)fv_min(fv_list_capacity(topk, step), fv_round_up(a->in.k.shape[0] + 1, FV_LIST_STEP));
+    int64_t block_bytes = (int64_t)FV_ENTRY_BYTES * shape.queries * capacity;
     int64_t blocks = fv_min(device->processors, (192 << 20) / block_bytes);
     index_plan plan = plan_items(&a->in, shape, blocks, 512 + topk / 2, fv_most_parts(&a->out), arena);
     index_job &job = plan.job;
     job.split = fv_split_rows(&a->out, job.split.parts, arena);
     job.unscored = topk == 0 ? INT32_MAX : fv_present(&a->out.scores) ? 0 : topk;
     job.topk = topk, job.capacity = capacity, job.guess_place = fv_guess_place(topk);
-    job.lists = (fv_candidate *)fv_arena_take(arena, plan.blocks * block_bytes);
+    job.lists = (char *)fv_arena_take(arena, plan.blocks * block_bytes);
     return plan;
 }
 

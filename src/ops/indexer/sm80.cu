@@ -171,8 +171,8 @@ index_sm80(FV_PARAMS(index_job) job) {
     e.in = &job.in;
     e.shared = (typename scorer<TYPE, HEADS>::memory *)fv_shared_memory();
     e.query = (int)threadIdx.x / 32;
-    e.team = {(int)threadIdx.x % 32};
     e.sums = e.shared->sums[e.query];
+    e.team = {(int)threadIdx.x % 32, e.sums};
     index_items(job, e, &e.shared->next);
 }
 

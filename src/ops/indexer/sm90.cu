@@ -1,6 +1,6 @@
 /* The indexer's scorer, Hopper. A block owns 16 queries, or 8 above 32 heads.
  *
- * Warps     four equal warpgroups, each with a quarter of the queries. One multiplies a tile of 64 keys by
+ * Warps     four equal warpgroups, each with a quarter of the queries. One multiplies 64 keys by
  * its queries' heads, waits, and sums over heads, while the other three keep the tensor cores busy. Heads are
  * laid out so that a thread's columns all belong to one query. Shared    q     up to 128 KiB  the columns of
  * each warpgroup keys         64 KiB  a ring of tiles, which all warpgroups read sums         33 KiB  a step
@@ -16,7 +16,8 @@
 #include "gpu/tile/swizzle.cuh"
 #include "ops/indexer/gpu.cuh"
 
-enum { GROUPS = 4, BLOCK_WARPS = 4 * GROUPS, THREADS = 32 * BLOCK_WARPS, TILE_KEYS = 64, RING_BYTES = 65536 };
+enum { GROUPS = 4, BLOCK_WARPS = 4 * GROUPS, THREADS = 32 * BLOCK_WARPS, PRODUCT_KEYS = 64 };
+enum { STAGES = 4, TILE_BYTES = 16384 };
 
 /* The padding puts the queries that a warp writes together in different banks. */
 enum { WARP_SUMS = FV_WARP_STEP + 8 };
@@ -33,9 +34,9 @@ struct scorer {
     static constexpr int WARPS = HEADS > 32 ? 2 : 1, QUERIES = BLOCK_WARPS / WARPS;
     static constexpr int LANE_HEADS = HEADS / WARPS, COLUMNS = 4 * LANE_HEADS;
     static constexpr int PANELS = TYPE == FV_FLOAT8_E4M3 ? 1 : 2;
-    static constexpr int KEY_PANEL_BYTES = TILE_KEYS * FV_PANEL_ROW_BYTES,
-                         TILE_BYTES = PANELS * KEY_PANEL_BYTES;
-    static constexpr int Q_PANEL_BYTES = COLUMNS * FV_PANEL_ROW_BYTES, STAGES = RING_BYTES / TILE_BYTES;
+    static constexpr int KEY_PANEL_BYTES = TILE_BYTES / PANELS,
+                         TILE_KEYS = KEY_PANEL_BYTES / FV_PANEL_ROW_BYTES;
+    static constexpr int Q_PANEL_BYTES = COLUMNS * FV_PANEL_ROW_BYTES;
 
     struct memory {
         char keys[STAGES][TILE_BYTES];
@@ -51,7 +52,6 @@ struct scorer {
     memory *shared;
     int warp, query;
     fv_team<WARPS> team;
-    float *sums;
     uint32_t tiles; /* how many this block has used */
     float weights[LANE_HEADS];
 };
@@ -93,7 +93,7 @@ template <int TYPE, int HEADS>
 FV_DEVICE void load_tile(const scorer<TYPE, HEADS> &e, const index_sweep &sweep, int key, uint32_t stage) {
     using E = scorer<TYPE, HEADS>;
     uint32_t full = fv_shared_address(&e.shared->full[stage]);
-    fv_mbarrier_arrive_expect(full, E::TILE_BYTES);
+    fv_mbarrier_arrive_expect(full, TILE_BYTES);
 #pragma unroll
     for (int panel = 0; panel < E::PANELS; panel++)
         fv_tile_load(fv_shared_address(e.shared->keys[stage]) + panel * E::KEY_PANEL_BYTES,
@@ -103,46 +103,60 @@ FV_DEVICE void load_tile(const scorer<TYPE, HEADS> &e, const index_sweep &sweep,
 
 template <int TYPE, int HEADS>
 FV_DEVICE void scorer_begin(scorer<TYPE, HEADS> &e, const index_sweep &sweep) {
-    constexpr int STAGES = scorer<TYPE, HEADS>::STAGES;
-    int key = sweep.first + e.warp * TILE_KEYS;
+    int key = sweep.first + e.warp * e.TILE_KEYS;
     if (threadIdx.x % 32 == 0 && e.warp < STAGES && key < sweep.end)
         load_tile(e, sweep, key, (e.tiles + e.warp) % STAGES);
+}
+
+/* This warp is done with the tile at `key`. */
+template <int TYPE, int HEADS>
+FV_DEVICE void release_tile(const scorer<TYPE, HEADS> &e, const index_sweep &sweep, int key, uint32_t stage) {
+    int ahead = key + STAGES * e.TILE_KEYS;
+    if (threadIdx.x % 32 == 0 && ahead < sweep.end &&
+        atomicInc(&e.shared->readers[stage], BLOCK_WARPS - 1) == BLOCK_WARPS - 1)
+        load_tile(e, sweep, ahead, stage);
+    __syncwarp();
+}
+
+template <int TYPE, int HEADS>
+FV_DEVICE void multiply(float (&dots)[scorer<TYPE, HEADS>::COLUMNS / 2], uint64_t keys, uint64_t q) {
+    using E = scorer<TYPE, HEADS>;
+    fv_wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4 * E::PANELS; i++)
+        fv_wgmma<TYPE, E::COLUMNS, false, false>(
+            dots, fv_descriptor_advance(keys, i / 4 * E::KEY_PANEL_BYTES + i % 4 * 32),
+            fv_descriptor_advance(q, i / 4 * E::Q_PANEL_BYTES + i % 4 * 32), i > 0);
+    fv_wgmma_commit();
+    fv_wgmma_wait<0>();
+    fv_wgmma_pin(dots);
 }
 
 template <int TYPE, int HEADS>
 FV_DEVICE void scorer_step(scorer<TYPE, HEADS> &e, const index_sweep &sweep, int base) {
     using E = scorer<TYPE, HEADS>;
     int lane = (int)threadIdx.x % 32, group = e.warp / 4;
+    int heads = (int)e.params->job.in.q.shape[1] - lane % E::WARPS * E::LANE_HEADS;
     uint64_t q = fv_descriptor(fv_shared_address(e.shared->q[group]));
     float *to =
         e.shared->sums[(4 * group + lane % 4) / E::WARPS] + e.warp % 4 * 16 + lane / 4 + lane % E::WARPS * 8;
     int end = min(base + E::WARPS * FV_WARP_STEP, sweep.end);
 #pragma unroll 1
-    for (int key = base; key < end; key += TILE_KEYS, to += TILE_KEYS, e.tiles++) {
-        uint32_t stage = e.tiles % E::STAGES;
+    for (int key = base; key < end; key += E::TILE_KEYS, to += E::TILE_KEYS, e.tiles++) {
+        uint32_t stage = e.tiles % STAGES;
         uint64_t keys = fv_descriptor(fv_shared_address(e.shared->keys[stage]));
-        fv_mbarrier_wait(fv_shared_address(&e.shared->full[stage]), e.tiles / E::STAGES % 2);
-        float dots[E::COLUMNS / 2];
-        fv_wgmma_fence();
+        fv_mbarrier_wait(fv_shared_address(&e.shared->full[stage]), e.tiles / STAGES % 2);
 #pragma unroll
-        for (int i = 0; i < 4 * E::PANELS; i++)
-            fv_wgmma<TYPE, E::COLUMNS, false, false>(
-                dots, fv_descriptor_advance(keys, i / 4 * E::KEY_PANEL_BYTES + i % 4 * 32),
-                fv_descriptor_advance(q, i / 4 * E::Q_PANEL_BYTES + i % 4 * 32), i > 0);
-        fv_wgmma_commit();
-        fv_wgmma_wait<0>();
-        fv_wgmma_pin(dots);
-        uint32_t readers = lane == 0 ? atomicInc(&e.shared->readers[stage], BLOCK_WARPS - 1) : 0;
-
-        int heads = (int)e.params->job.in.q.shape[1] - lane % E::WARPS * E::LANE_HEADS;
-        float2 sums = sum_heads<TYPE>(dots, e.weights, heads);
-        if constexpr (E::WARPS == 1)
-            to[0] = sums.x, to[8] = sums.y;
-        else
-            *to = sum_lane_pair(sums);
-        int ahead = key + E::STAGES * TILE_KEYS;
-        if (readers == BLOCK_WARPS - 1 && ahead < sweep.end) load_tile(e, sweep, ahead, stage);
-        __syncwarp();
+        for (int first = 0; first < E::TILE_KEYS; first += PRODUCT_KEYS) {
+            float dots[E::COLUMNS / 2];
+            multiply<TYPE, HEADS>(dots, fv_descriptor_advance(keys, first * FV_PANEL_ROW_BYTES), q);
+            float2 sums = sum_heads<TYPE>(dots, e.weights, heads);
+            if constexpr (E::WARPS == 1)
+                to[first] = sums.x, to[first + 8] = sums.y;
+            else
+                to[first] = sum_lane_pair(sums);
+        }
+        release_tile(e, sweep, key, stage);
     }
 }
 
@@ -156,10 +170,10 @@ index_sm90(FV_PARAMS(sm90_params) p) {
     /* The shuffle tells the compiler that the lanes agree. */
     e.warp = __shfl_sync(FV_ALL_LANES, (int)threadIdx.x / 32, 0);
     e.query = e.warp / E::WARPS;
-    e.team = {(int)threadIdx.x % (32 * E::WARPS), 1 + GROUPS + e.query, e.shared->words[e.query], 0};
-    e.sums = e.shared->sums[e.query];
+    e.team = {(int)threadIdx.x % (32 * E::WARPS), e.shared->sums[e.query], 1 + GROUPS + e.query,
+              e.shared->words[e.query], 0};
     e.tiles = 0;
-    if (threadIdx.x < E::STAGES) {
+    if (threadIdx.x < STAGES) {
         fv_mbarrier_init(fv_shared_address(&e.shared->full[threadIdx.x]), 1);
         e.shared->readers[threadIdx.x] = 0;
         fv_fence_async_shared();
@@ -196,9 +210,9 @@ static fv_status launch_job(const index_job &job, int blocks, const fv_call *cal
     if (k.shape[0] > 0) {
         int bytes = fv_dtype_bytes(k.dtype), row_bytes = FV_INDEX_DIM * bytes;
         int64_t stride = k.shape[0] > 1 ? k.stride[0] * bytes : row_bytes;
-        FV_TRY(fv_map_rows(&p.keys, k.data, k.shape[0], row_bytes, stride, TILE_KEYS));
+        FV_TRY(fv_map_rows(&p.keys, k.data, k.shape[0], row_bytes, stride, TILE_BYTES / row_bytes));
         FV_TRY(fv_map_rows(&p.samples, k.data, fv_ceil_div(k.shape[0], FV_SAMPLE_STRIDE), row_bytes,
-                           stride * FV_SAMPLE_STRIDE, TILE_KEYS));
+                           stride * FV_SAMPLE_STRIDE, TILE_BYTES / row_bytes));
     }
     if (k.dtype == FV_FLOAT8_E4M3) return launch_type<FV_FLOAT8_E4M3>(p, blocks, call);
     if (k.dtype == FV_FLOAT16) return launch_type<FV_FLOAT16>(p, blocks, call);
