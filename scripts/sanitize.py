@@ -12,21 +12,22 @@ from concurrent.futures import ThreadPoolExecutor
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 
-def run(tool: str) -> subprocess.CompletedProcess[str]:
+def run(tool: str) -> bool:
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=10"]
+    sanitizer += ["--show-backtrace=device"]
     # PyTorch's kernels are all in its namespace `at`.
     sanitizer += ["--kernel-name-exclude", "kns=_ZN2at"]
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "sanitize and gpu", "--bare-buffers", *sys.argv[1:]]
+    tests = [sys.executable, "-m", "pytest", "-qx", "-m", "sanitize and gpu", "--bare-buffers", *sys.argv[1:]]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "2"}
-    return subprocess.run([*sanitizer, *tests], env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run([*sanitizer, *tests], env=environment, capture_output=True, text=True, check=False)
+    print(f"---- {tool}: {'failed' if done.returncode else 'clean'}\n{done.stdout}{done.stderr}", flush=True)
+    return done.returncode == 0
 
 
 def main() -> int:
     with ThreadPoolExecutor() as pool:
-        results = dict(zip(TOOLS, pool.map(run, TOOLS), strict=True))
-    for tool, result in results.items():
-        print(f"---- {tool}: {'failed' if result.returncode else 'clean'}\n{result.stdout}{result.stderr}")
-    return int(any(result.returncode for result in results.values()))
+        results = list(pool.map(run, TOOLS))
+    return int(not all(results))
 
 
 if __name__ == "__main__":

@@ -20,22 +20,23 @@ def assert_near(name, got, truth, bound, *, cancels=False):
     chance close to it, it is measured against the norm of the terms where that is larger.
     """
     assert got.numel() == truth.value.numel()
-    assert got.isfinite().all(), f"{name} is not finite"
     if not got.numel():
         return
     errors = (got.double().view_as(truth.value) - truth.value).norm(dim=-1)
-    norms = truth.value.norm(dim=-1)
-    assert not errors[(truth.terms == 0) & (norms == 0)].any(), f"{name} is not zero where nothing adds to it"
+    # One wait for the GPU, since each costs a time slice when several test processes share it.
+    errors, norms, terms = torch.stack([errors, truth.value.norm(dim=-1), truth.terms]).cpu()
+    assert errors.isfinite().all(), f"{name} is not finite"
+    assert not errors[(terms == 0) & (norms == 0)].any(), f"{name} is not zero where nothing adds to it"
 
     info = torch.finfo(got.dtype)
     underflow = info.smallest_normal * info.eps * truth.value.shape[-1] ** 0.5
     errors = (errors - underflow).clamp(min=0)
-    size = max(norms.norm(), truth.terms.norm()) if cancels else norms.norm()
+    size = max(norms.norm(), terms.norm()) if cancels else norms.norm()
     assert errors.norm() <= bound * size, f"{name} is off by {errors.norm() / size:.2e}, over {bound:.0e}"
 
     # A probability far below its row's largest may underflow in 16 bits, so tiny rows count as this size.
-    least = 1e-3 * truth.terms.square().mean().sqrt()
-    excess = errors / torch.maximum(norms, truth.terms).clamp(min=least + 1e-300)
+    least = 1e-3 * terms.square().mean().sqrt()
+    excess = errors / torch.maximum(norms, terms).clamp(min=least + 1e-300)
     worst = [int(i) for i in torch.unravel_index(excess.argmax(), excess.shape)] if excess.ndim else []
     assert excess.max() <= ROW_SLACK * bound, f"{name}{worst} is off by {excess.max():.2e}"
 
@@ -46,7 +47,7 @@ def assert_attention(got, case, *, truth=None, cancels=False):
     for name, value in got.items():
         if name == "lse":
             # float32 logits, summed by tensor cores that truncate
-            torch.testing.assert_close(value.double(), truth["lse"], rtol=2e-5, atol=1e-4)
+            torch.testing.assert_close(value.cpu().double(), truth["lse"].cpu(), rtol=2e-5, atol=1e-4)
         else:
             bound = FLOAT32_BOUND if case.q.dtype == torch.float32 else BOUNDS[name]
             assert_near(name, value, truth[name], bound, cancels=cancels)
@@ -64,8 +65,8 @@ def assert_selection(got, want):
     for name, value in got._asdict().items():
         if value is not None:
             torch.testing.assert_close(
-                value,
-                getattr(want, name),
+                value.cpu(),
+                getattr(want, name).cpu(),
                 rtol=0,
                 atol=0,
                 equal_nan=True,
