@@ -41,7 +41,7 @@ function(foveal_add_kernels name architectures)
     set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
     target_include_directories(${name} PRIVATE include src)
     target_compile_definitions(${name} PRIVATE FOVEAL_SM90=${with_sm90})
-    target_compile_options(${name} PRIVATE -lineinfo -Xptxas=-warn-spills -Xcompiler=-Wall,-fno-exceptions,-fno-rtti)
+    target_compile_options(${name} PRIVATE -lineinfo -Xfatbin=-compress-all -Xptxas=-warn-spills -Xcompiler=-Wall,-fno-exceptions,-fno-rtti)
     target_link_libraries(foveal PRIVATE ${name})
 endfunction()
 

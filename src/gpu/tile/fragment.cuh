@@ -47,29 +47,35 @@ FV_DEVICE fv_fragment fv_round_fragment(const float *d) {
     return f;
 }
 
-/* A fragment is rows 16 * band and on of a panel or, transposed, those columns. */
-template <bool TRANSPOSE>
-FV_DEVICE uint32_t fv_fragment_address(uint32_t panel, int band, int step) {
+/* A fragment is rows 16 * band and on of a panel or, transposed, those columns. This is where in the panel a
+ * thread's part starts. Panels that wgmma does not read may have their rows PITCH bytes apart. */
+template <bool TRANSPOSE, int PITCH = FV_PANEL_ROW_BYTES>
+FV_DEVICE uint32_t fv_fragment_offset(int band) {
     int row = fv_lane() % 8, half = fv_lane() / 8 % 2, side = fv_lane() / 16;
     if constexpr (TRANSPOSE)
-        return panel + fv_swizzle(8 * side + row, 2 * band + half) + 16 * step * FV_PANEL_ROW_BYTES;
+        return 8 * side * PITCH + fv_swizzle<PITCH>(row, 2 * band + half);
     else
-        return panel + (fv_swizzle(16 * band + 8 * half + row, side) ^ 2 * step * FV_CHUNK_BYTES);
+        return (16 * band + 8 * half) * PITCH + fv_swizzle<PITCH>(row, side);
 }
 
-template <bool TRANSPOSE>
-FV_DEVICE void fv_store_fragment(uint32_t panel, int band, const fv_fragment &f) {
+template <bool TRANSPOSE, int PITCH>
+FV_DEVICE uint32_t fv_fragment_step(uint32_t start, int step) {
+    return TRANSPOSE ? start + 16 * step * PITCH : start ^ 2 * step * FV_CHUNK_BYTES;
+}
+
+template <bool TRANSPOSE, int PITCH = FV_PANEL_ROW_BYTES>
+FV_DEVICE void fv_store_fragment(uint32_t start, const fv_fragment &f) {
 #pragma unroll
     for (int k = 0; k < 4; k++)
-        fv_store_matrices<TRANSPOSE>(fv_fragment_address<TRANSPOSE>(panel, band, k), f.step[k]);
+        fv_store_matrices<TRANSPOSE>(fv_fragment_step<TRANSPOSE, PITCH>(start, k), f.step[k]);
 }
 
-template <bool TRANSPOSE>
-FV_DEVICE fv_fragment fv_load_fragment(uint32_t panel, int band) {
+template <bool TRANSPOSE, int PITCH = FV_PANEL_ROW_BYTES>
+FV_DEVICE fv_fragment fv_load_fragment(uint32_t start) {
     fv_fragment f;
 #pragma unroll
     for (int k = 0; k < 4; k++)
-        fv_load_matrices<TRANSPOSE>(f.step[k], fv_fragment_address<TRANSPOSE>(panel, band, k));
+        fv_load_matrices<TRANSPOSE>(f.step[k], fv_fragment_step<TRANSPOSE, PITCH>(start, k));
     return f;
 }
 

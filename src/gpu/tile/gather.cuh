@@ -19,23 +19,41 @@ FV_DEVICE int fv_warp_in_group() { return (int)(threadIdx.x / 32 % 4); }
 /* Goes through a shuffle so that the compiler knows it to be the same across a warp. */
 FV_DEVICE int fv_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+/* Hides where a value came from. The compiler then keeps it in a register rather than read the thread's index
+ * again in a loop, which queues behind every access to memory. */
+FV_DEVICE uint32_t fv_kept(uint32_t value) { return __shfl_sync(~0u, value, fv_lane()); }
+
 FV_DEVICE int fv_gather_row(int i) { return (int)(threadIdx.x % FV_WARPGROUP / 8) + 16 * i; }
 FV_DEVICE int fv_gather_chunk() { return (int)(threadIdx.x % 8); }
 
-/* Where this thread's chunk of its i-th row goes. */
-FV_DEVICE uint32_t fv_gather_target(uint32_t panel, int i) {
-    return panel + fv_swizzle(fv_gather_row(0), fv_gather_chunk()) + i * 16 * FV_PANEL_ROW_BYTES;
+/* Where a thread's chunks come from. A row that is not live gives zeros. Addresses are worked out before a
+ * buffer is waited for, since the wait's end is when the copies are wanted. */
+struct fv_row_sources {
+    const char *from[FV_GATHER_ROWS];
+    bool live[FV_GATHER_ROWS];
+};
+
+/* Makes row `row` of a matrix this thread's i-th. A negative row is not live. */
+FV_DEVICE void fv_set_source(fv_row_sources *rows, int i, const char *matrix, uint32_t row_bytes,
+                             int32_t row) {
+    rows->from[i] = matrix + fv_gather_chunk() * FV_CHUNK_BYTES + (uint64_t)(uint32_t)max(row, 0) * row_bytes;
+    rows->live[i] = row >= 0;
 }
 
-/* Copies PANELS panels of row `row` of a matrix as this thread's i-th row. A negative row gives zeros. */
-template <int PANELS>
-FV_DEVICE void fv_gather(uint32_t panels, int i, const char *matrix, uint32_t row_bytes, int32_t row) {
-    const char *from =
-        matrix + (uint64_t)(uint32_t)max(row, 0) * row_bytes + fv_gather_chunk() * FV_CHUNK_BYTES;
+/* Copies the rows' panels [FIRST, END). `target` is where this thread's first chunk of panel 0 goes. */
+template <int FIRST, int END>
+FV_DEVICE void fv_gather_to(uint32_t target, const fv_row_sources &rows) {
 #pragma unroll
-    for (int p = 0; p < PANELS; p++)
-        fv_copy_async(fv_gather_target(panels + p * FV_PANEL_BYTES, i), from + p * FV_PANEL_ROW_BYTES,
-                      row >= 0);
+    for (int i = 0; i < FV_GATHER_ROWS; i++)
+#pragma unroll
+        for (int p = FIRST; p < END; p++)
+            fv_copy_async(target + p * FV_PANEL_BYTES + 16 * i * FV_PANEL_ROW_BYTES,
+                          rows.from[i] + p * FV_PANEL_ROW_BYTES, rows.live[i]);
+}
+
+template <int FIRST, int END>
+FV_DEVICE void fv_gather(uint32_t tile, const fv_row_sources &rows) {
+    fv_gather_to<FIRST, END>(tile + fv_swizzle(fv_gather_row(0), fv_gather_chunk()), rows);
 }
 
 /* Up to 64 heads of one token: what the tensor cores take as the rows of a product. */
@@ -59,21 +77,20 @@ FV_DEVICE char *fv_head_rows(const fv_tensor *t, fv_head_block block) {
 
 FV_DEVICE uint32_t fv_head_bytes(const fv_tensor *t) { return (uint32_t)(2 * t->stride[1]); }
 
-/* Copies PANELS panels of a head block, from `column` on. Heads that it lacks become zeros. */
-template <int PANELS>
-FV_DEVICE void fv_gather_heads(uint32_t panels, const fv_tensor *t, fv_head_block block, int column) {
-    const char *rows = fv_head_rows(t, block) + 2 * column;
-#pragma unroll 1
-    for (int i = 0; i < FV_GATHER_ROWS; i++) {
-        int head = fv_gather_row(i);
-        fv_gather<PANELS>(panels, i, rows, fv_head_bytes(t), head < block.count ? head : -1);
-    }
+/* A head block's rows, from `column` on. Heads that it lacks are not live. */
+FV_DEVICE fv_row_sources fv_head_sources(const fv_tensor *t, fv_head_block block, int column = 0) {
+    fv_row_sources rows;
+#pragma unroll
+    for (int i = 0; i < FV_GATHER_ROWS; i++)
+        fv_set_source(&rows, i, fv_head_rows(t, block) + 2 * column, fv_head_bytes(t),
+                      fv_gather_row(i) < block.count ? fv_gather_row(i) : -1);
+    return rows;
 }
 
-/* Brings a head block into L2. */
+/* Brings a head block into L2, with one request where it is contiguous. */
 FV_DEVICE void fv_prefetch_heads(const fv_tensor *t, fv_head_block block) {
-    int head = (int)(threadIdx.x % FV_WARPGROUP);
-    if (head < block.count)
+    int head = (int)(threadIdx.x % FV_WARPGROUP), together = t->stride[1] == t->shape[2] ? block.count : 1;
+    if (head * together < block.count)
         fv_bulk_prefetch(fv_head_rows(t, block) + (uint64_t)head * fv_head_bytes(t),
-                         2 * (uint32_t)t->shape[2]);
+                         2 * together * (uint32_t)t->shape[2]);
 }

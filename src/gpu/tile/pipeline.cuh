@@ -8,15 +8,21 @@ struct fv_pipe {
     uint64_t full, empty;
 };
 
-FV_DEVICE void fv_warp_arrive(const uint64_t *barrier) {
+#ifdef ELECT
+#define FV_ARRIVALS(n) (4 * (n))
+FV_DEVICE void fv_arrive(const uint64_t *barrier) {
     __syncwarp();
     if (fv_lane() == 0) fv_mbarrier_arrive(fv_shared_address(barrier));
 }
+#else
+#define FV_ARRIVALS(n) (FV_WARPGROUP * (n))
+FV_DEVICE void fv_arrive(const uint64_t *barrier) { fv_mbarrier_arrive(fv_shared_address(barrier)); }
+#endif
 
-/* A pipe `with_note` also carries ordinary stores, which each filling warp announces with fv_pipe_post. */
-FV_DEVICE void fv_pipe_init(fv_pipe *pipe, int user_warps, bool with_note) {
-    fv_mbarrier_init(fv_shared_address(&pipe->full), FV_WARPGROUP + (with_note ? 4 : 0));
-    fv_mbarrier_init(fv_shared_address(&pipe->empty), user_warps);
+/* A pipe `with_note` also carries ordinary stores of the filling warpgroup's first thread. */
+FV_DEVICE void fv_pipe_init(fv_pipe *pipe, int user_groups, bool with_note) {
+    fv_mbarrier_init(fv_shared_address(&pipe->full), FV_WARPGROUP + with_note);
+    fv_mbarrier_init(fv_shared_address(&pipe->empty), FV_ARRIVALS(user_groups));
 }
 
 FV_DEVICE void fv_pipe_reserve(fv_pipe *pipe, uint32_t use) {
@@ -25,16 +31,24 @@ FV_DEVICE void fv_pipe_reserve(fv_pipe *pipe, uint32_t use) {
 
 /* Follows a thread's copies. */
 FV_DEVICE void fv_pipe_send(fv_pipe *pipe) { fv_copy_arrive(fv_shared_address(&pipe->full)); }
-FV_DEVICE void fv_pipe_post(fv_pipe *pipe) { fv_warp_arrive(&pipe->full); }
 
-FV_DEVICE void fv_pipe_await(fv_pipe *pipe, uint32_t use) {
-    fv_mbarrier_wait(fv_shared_address(&pipe->full), use & 1);
-#ifdef FENCE
-    fv_fence_async_shared();
-#endif
+/* Follows the note, in a pipe that has one. */
+FV_DEVICE void fv_pipe_post(fv_pipe *pipe) {
+    if (threadIdx.x % FV_WARPGROUP == 0) fv_mbarrier_arrive(fv_shared_address(&pipe->full));
 }
 
-FV_DEVICE void fv_pipe_release(fv_pipe *pipe) { fv_warp_arrive(&pipe->empty); }
+/* wgmma may read the buffer at once. It needs no proxy fence for what cp.async wrote, and one costs 3%. */
+FV_DEVICE void fv_pipe_await(fv_pipe *pipe, uint32_t use) {
+    fv_mbarrier_wait(fv_shared_address(&pipe->full), use & 1);
+}
+
+FV_DEVICE void fv_pipe_release(fv_pipe *pipe) { fv_arrive(&pipe->empty); }
+
+/* The filling warpgroup may not leave while its copies are in flight. */
+FV_DEVICE void fv_pipe_drain() {
+    fv_copy_commit();
+    fv_copy_wait<0>();
+}
 
 /* A warpgroup's way of drawing tickets from a counter in global memory. */
 struct fv_tickets {

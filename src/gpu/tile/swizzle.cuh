@@ -9,8 +9,9 @@
 
 enum { FV_PANEL_ROW_BYTES = 128, FV_CHUNK_BYTES = 16 };
 
+template <int PITCH = FV_PANEL_ROW_BYTES>
 FV_DEVICE uint32_t fv_swizzle(int row, int chunk) {
-    return (uint32_t)(row * FV_PANEL_ROW_BYTES + (chunk ^ (row & 7)) * FV_CHUNK_BYTES);
+    return (uint32_t)(row * PITCH + (chunk ^ (row & 7)) * FV_CHUNK_BYTES);
 }
 
 /* A wgmma operand that starts at `address`, in a row that is a multiple of 8. With k along the rows, a step

@@ -22,7 +22,7 @@ static int knob(const char *name, int otherwise) {
 #define PREG 40
 #endif
 
-enum { THREADS = 3 * FV_WARPGROUP, PASS_CHANGE = BOTH_GROUPS + 1 };
+enum { THREADS = 3 * FV_WARPGROUP };
 
 struct round_shared {
     union {
@@ -31,6 +31,7 @@ struct round_shared {
     };
     query_pass_state query;
     key_pass_state key;
+    uint64_t pass_change;
     int32_t first_block;
 };
 static_assert(sizeof(round_shared) <= 227 * 1024, "more shared memory than Hopper has");
@@ -40,14 +41,15 @@ FV_DEVICE void run_passes(const round_params *p, round_shared *sh, int warp) {
     /* Spread evenly, since neighbouring multiprocessors share a path to L2. */
     bool keys_first = blockIdx.x * p->key_pass_blocks % gridDim.x < (uint32_t)p->key_pass_blocks;
 #pragma unroll 1
-    for (int turn = 0; turn < 2; turn++) {
+    for (int turn = 0, passes = 0; turn < 2; turn++) {
         bool keys = keys_first == (turn == 0);
         if ((keys ? p->keys : p->queries).count == 0) continue;
         fv_block_queue queue = {&p->counters->block_tickets, p->queries.first,
                                 p->queries.first + p->queries.count};
         if (LOADER && !keys && threadIdx.x == 0)
             sh->first_block = fv_queued_block(&queue, atomicAdd(queue.counter, 1));
-        fv_barrier_sync(PASS_CHANGE, THREADS);
+        fv_mbarrier_arrive(fv_shared_address(&sh->pass_change));
+        fv_mbarrier_wait(fv_shared_address(&sh->pass_change), passes++);
 
         if (keys) {
             if constexpr (LOADER)
@@ -59,9 +61,7 @@ FV_DEVICE void run_passes(const round_params *p, round_shared *sh, int warp) {
         query_pass_tiles *tiles = &sh->query_tiles;
         int32_t first = fv_uniform(sh->first_block);
         if constexpr (LOADER)
-            fv_run_key_feed<D, 1, true>(&sh->query.feed, &p->a.in, &queue, first, fv_shared_address(tiles->q),
-                                        fv_shared_address(tiles->kv),
-                                        {&p->a.dout, &p->a.out, fv_shared_address(tiles->dout)});
+            feed_query_pass<D>(p, tiles, &sh->query, &queue, first);
         else if (warp < 8)
             run_query_pass<TYPE, D, P_GROUP>(p, tiles, &sh->query, first);
         else
@@ -74,9 +74,11 @@ FV_KERNEL(THREADS, 1)
 attention_backward_sm90(FV_PARAMS(round_params) p) {
     round_shared *sh = (round_shared *)fv_shared_memory();
     if (threadIdx.x == 0) {
-        fv_key_feed_init(&sh->query.feed, 8, 8);
+        query_pass_init(&sh->query);
         key_pass_init(&sh->key);
+        fv_mbarrier_init(fv_shared_address(&sh->pass_change), THREADS);
     }
+    __syncthreads();
     if (blockIdx.x == 0 && threadIdx.x < sizeof(round_counters) / sizeof(int32_t))
         ((int32_t *)p.next_counters)[threadIdx.x] = 0;
 
@@ -104,15 +106,17 @@ static schedule plan(const fv_attention_backward_args *a, const fv_device *devic
     p->a = *a;
     p->block_bytes = RESIDUAL_BYTES + fv_ceil_div(slots, FV_TILE_ROWS) * WEIGHT_TILE_BYTES;
     p->windows = (int32_t)fv_ceil_div(slots, WINDOW_SLOTS);
-    p->group_entries = 2 * (int32_t)fv_min(slots, WINDOW_SLOTS);
+
     p->slices_together = knob("K_TOGETHER", keys <= 32768);
     p->range_shift = knob("K_SHIFT", p->slices_together ? 13 : 14);
     p->ranges = (int32_t)fv_clamp(fv_ceil_div(keys, (int64_t)1 << p->range_shift), 1, MAX_RANGES);
-    p->policy = knob("K_POLICY", 0);
+    p->group_entries =
+        (int32_t)fv_round_up(2 * fv_min(slots, WINDOW_SLOTS) + (FV_TILE_ROWS - 1) * p->ranges, FV_TILE_ROWS);
+    p->sum_row_bytes = (uint32_t)(a->in.q.shape[2] * sizeof(float));
 
     s.blocks = (int32_t)(a->in.q.shape[0] * fv_blocks_per_token(a->in.q.shape[1]));
-    int64_t group_bytes =
-        p->group_entries * (int64_t)sizeof(key_entry) + p->ranges * (int64_t)sizeof(key_item);
+    int64_t list_bytes = p->group_entries * (int64_t)sizeof(int32_t);
+    int64_t group_bytes = 2 * list_bytes + p->ranges * (int64_t)sizeof(key_item);
     int64_t pair_bytes = 4 * p->block_bytes + p->windows * group_bytes;
     int64_t pairs = knob("K_WAVES", 4) * device->processors / 2;
     pairs =
@@ -123,8 +127,8 @@ static schedule plan(const fv_attention_backward_args *a, const fv_device *devic
     p->sums = fv_take_gradient_sums(arena, a);
     p->counters = (round_counters *)fv_arena_take(arena, sizeof(round_counters));
     p->next_counters = (round_counters *)fv_arena_take(arena, sizeof(round_counters));
-    p->entries =
-        (key_entry *)fv_arena_take(arena, pairs * p->windows * p->group_entries * (int64_t)sizeof(key_entry));
+    p->entry_keys = (int32_t *)fv_arena_take(arena, pairs * p->windows * list_bytes);
+    p->entry_slots = (uint32_t *)fv_arena_take(arena, pairs * p->windows * list_bytes);
     p->items = (key_item *)fv_arena_take(arena, pairs * p->windows * p->ranges * (int64_t)sizeof(key_item));
     for (int i = 0; i < 2; i++)
         s.weights[i] = (char *)fv_arena_take(

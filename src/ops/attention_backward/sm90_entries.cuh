@@ -27,24 +27,33 @@ struct entries_shared {
     int32_t range_counts[MAX_RANGES];
 };
 
+FV_DEVICE int32_t padded(int32_t count) { return (count + FV_TILE_ROWS - 1) / FV_TILE_ROWS * FV_TILE_ROWS; }
+
 FV_DEVICE int32_t *bucket_of(const round_params *p, entries_shared *sh, int32_t key, int kind) {
     return &sh->counts[(key >> p->range_shift) % MAX_RANGES][kind];
 }
 
 /* Turns a range's counts into places in the group's list, and posts its item. */
 FV_DEVICE void place_range(const round_params *p, entries_shared *sh, int range) {
-    int32_t *counts = sh->counts[range];
-    key_item item = {(int32_t)blockIdx.x, 0, sh->range_counts[range],
-                     (counts[FIRST_ONLY] + counts[COMMON] ? 1 : 0) |
-                         (counts[COMMON] + counts[SECOND_ONLY] ? 2 : 0)};
-    if (item.count == 0) return;
-    for (int r = 0; r < range; r++) item.first += sh->range_counts[r];
-    for (int kind = 0, place = item.first; kind < KINDS; kind++) {
-        int32_t count = counts[kind];
-        counts[kind] = place;
-        place += count;
-    }
-    p->items[(int64_t)range * p->groups + atomicAdd(&p->counters->items[range], 1)] = item;
+    int32_t *counts = sh->counts[range], first = 0;
+    for (int r = 0; r < range; r++) first += padded(sh->range_counts[r]);
+    key_item item = {(int32_t)blockIdx.x,
+                     first,
+                     (int16_t)sh->range_counts[range],
+                     (int16_t)(counts[FIRST_ONLY] + counts[COMMON]),
+                     (int16_t)counts[FIRST_ONLY],
+                     0};
+    counts[FIRST_ONLY] = first;
+    counts[COMMON] = first + item.second_start;
+    counts[SECOND_ONLY] = first + item.first_end;
+    if (item.count) p->items[(int64_t)range * p->groups + atomicAdd(&p->counters->items[range], 1)] = item;
+}
+
+FV_DEVICE void write_entry(const round_params *p, int32_t place, int32_t key, uint32_t first_slot,
+                           uint32_t second_slot) {
+    int64_t at = (int64_t)blockIdx.x * p->group_entries + place;
+    p->entry_keys[at] = key;
+    p->entry_slots[at] = second_slot << 16 | first_slot;
 }
 
 FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
@@ -99,13 +108,17 @@ FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
     if (thread < p.ranges) place_range(&p, sh, thread);
     __syncthreads();
 
-    key_entry *entries = p.entries + (int64_t)blockIdx.x * p.group_entries;
+    for (int range = thread / FV_TILE_ROWS; range < p.ranges; range += ENTRY_THREADS / FV_TILE_ROWS) {
+        int32_t count = sh->range_counts[range], place = count + thread % FV_TILE_ROWS;
+        if (place < padded(count))
+            write_entry(&p, sh->counts[range][FIRST_ONLY] + place, FV_DEAD, NO_SLOT, NO_SLOT);
+    }
 #pragma unroll
     for (int e = 0; e < 2 * SLOTS_PER_THREAD; e++) {
         int b = e / SLOTS_PER_THREAD, i = e % SLOTS_PER_THREAD;
         if (keys[b][i] < 0) continue;
         uint32_t slot = i * ENTRY_THREADS + thread;
-        entries[*buckets[b][i] + ranks[b][i]] = {keys[b][i],
-                                                 b ? slot << 16 | NO_SLOT : sh->partner[slot] << 16 | slot};
+        write_entry(&p, *buckets[b][i] + ranks[b][i], keys[b][i], b ? (uint32_t)NO_SLOT : slot,
+                    b ? slot : sh->partner[slot]);
     }
 }

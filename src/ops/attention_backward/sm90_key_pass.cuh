@@ -14,20 +14,19 @@
 #include "gpu/tile/fragment.cuh"
 #include "ops/attention_backward/sm90_round.cuh"
 
-enum { KEY_STAGES = 7, OPERANDS = 4, SLICE_COLUMNS = OPERANDS * FV_PANEL_COLUMNS };
-
-struct key_pass_tiles {
-    char stage[KEY_STAGES][OPERANDS * FV_PANEL_BYTES];
+enum {
+    KEY_STAGES = 7,
+    OPERANDS = 4,
+    SLICE_COLUMNS = OPERANDS * FV_PANEL_COLUMNS,
+    STAGE_BYTES = OPERANDS * FV_PANEL_BYTES
 };
 
-struct alignas(16) key_note {
-    int32_t users;  /* bit b: the task or tile has entries of block b */
-    int32_t tiles;  /* with an operand: the task's tiles; 0 ends the pass */
-    int32_t column; /* with an operand: where the slice starts */
+struct key_pass_tiles {
+    char stage[KEY_STAGES][STAGE_BYTES];
 };
 
 struct key_pass_state {
-    key_note note[KEY_STAGES];
+    key_item task[KEY_STAGES];                           /* with an operand; a count of 0 ends the pass */
     alignas(16) int32_t extra[KEY_STAGES][FV_TILE_ROWS]; /* with q: its residuals; with a tile: its keys */
     fv_pipe pipe[KEY_STAGES];
     fv_tickets tickets;
@@ -42,94 +41,100 @@ FV_DEVICE void ring_advance(ring_place *at) {
 }
 
 FV_DEVICE void key_pass_init(key_pass_state *state) {
-    for (int s = 0; s < KEY_STAGES; s++) fv_pipe_init(&state->pipe[s], 8, true);
+    for (int s = 0; s < KEY_STAGES; s++) fv_pipe_init(&state->pipe[s], 2, true);
 }
 
-FV_DEVICE void send_stage(key_pass_state *state, ring_place *at, key_note note) {
+/* Whether block b has any of a task's entries [first, first + count). */
+FV_DEVICE bool has_entries(key_item task, int b, int32_t first, int32_t count) {
+    return b == 0 ? first < task.first_end : task.second_start < min(first + count, (int32_t)task.count);
+}
+
+FV_DEVICE void send_stage(key_pass_state *state, ring_place *at) {
     fv_pipe_send(&state->pipe[at->stage]);
-    if (threadIdx.x % FV_WARPGROUP == 0) state->note[at->stage] = note;
     fv_pipe_post(&state->pipe[at->stage]);
     ring_advance(at);
 }
 
-/* Lane l holds entries l and l + 32 of a tile. */
-struct entry_tile {
-    key_entry half[2];
-};
-
-FV_DEVICE entry_tile load_entries(const key_entry *entries, int32_t first, int32_t count) {
-    entry_tile tile;
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        int32_t n = first + 32 * i + fv_lane();
-        tile.half[i] = {FV_DEAD, ~0u};
-        if (n < count) tile.half[i] = entries[n];
-    }
-    return tile;
+/* Copies `bytes` to the stage's `extra`. */
+FV_DEVICE void send_extra(key_pass_state *state, const ring_place *at, uint32_t thread, const void *from,
+                          uint32_t bytes) {
+    if (thread < bytes / FV_CHUNK_BYTES)
+        fv_copy_async(fv_shared_address(state->extra[at->stage]) + thread * FV_CHUNK_BYTES,
+                      (const char *)from + thread * FV_CHUNK_BYTES, true);
 }
 
+/* Row r + 16 * i of a tile is its entry 4 * r + i, so that a thread's four slots are one load. */
 FV_DEVICE void send_tile(const round_params *p, uint32_t smem, key_pass_state *state, ring_place *at,
-                         const char *weights, entry_tile tile) {
-    uint32_t missing = tile.half[0].slots & tile.half[1].slots;
-    int32_t users = (__any_sync(~0u, (missing & NO_SLOT) != NO_SLOT) ? 1 : 0) |
-                    (__any_sync(~0u, missing >> 16 != NO_SLOT) ? 2 : 0);
-    uint32_t panels = smem + at->stage * OPERANDS * FV_PANEL_BYTES;
+                         uint32_t thread, key_item task, const char *weights, const int32_t *keys,
+                         int32_t first, uint4 loaded) {
+    const uint32_t slots[FV_GATHER_ROWS] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    uint32_t target = smem + at->stage * STAGE_BYTES + fv_swizzle((int)(thread / 8), (int)(thread % 8));
     fv_pipe_reserve(&state->pipe[at->stage], at->use);
 #pragma unroll
-    for (int i = 0; i < FV_GATHER_ROWS; i++) {
-        uint32_t slots = __shfl_sync(~0u, tile.half[i / 2].slots, fv_gather_row(i % 2));
+    for (int b = 0; b < 2; b++) {
+        if (!has_entries(task, b, first, FV_TILE_ROWS)) continue;
+        fv_row_sources rows;
 #pragma unroll
-        for (int b = 0; b < 2; b++) {
-            if (!(users >> b & 1)) continue;
-            uint32_t slot = slots >> 16 * b & NO_SLOT;
-            const char *from = weights + b * p->block_bytes +
-                               (slot / FV_TILE_ROWS * WEIGHT_TILE_BYTES +
-                                fv_swizzle((int)(slot % FV_TILE_ROWS), fv_gather_chunk()));
-#pragma unroll
-            for (int n = 2 * b; n < 2 * b + 2; n++)
-                fv_copy_async(fv_gather_target(panels + n * FV_PANEL_BYTES, i), from + n % 2 * FV_PANEL_BYTES,
-                              slot != NO_SLOT);
+        for (int i = 0; i < FV_GATHER_ROWS; i++) {
+            uint32_t slot = slots[i] >> 16 * b & NO_SLOT;
+            rows.from[i] =
+                weights + b * p->block_bytes + fv_swizzle<SLOT_BYTES>((int)slot, (int)(thread % 8));
+            rows.live[i] = slot != NO_SLOT;
         }
+        fv_gather_to<0, 2>(target + 2 * b * FV_PANEL_BYTES, rows);
     }
-    if (fv_warp_in_group() == 0)
-        for (int i = 0; i < 2; i++) state->extra[at->stage][32 * i + fv_lane()] = tile.half[i].key;
-    send_stage(state, at, {users, 0, 0});
+    send_extra(state, at, thread, keys + first, FV_TILE_ROWS * sizeof(int32_t));
+    send_stage(state, at);
 }
 
 FV_DEVICE void send_task(const round_params *p, uint32_t smem, key_pass_state *state, ring_place *at,
-                         key_item item, int32_t column) {
-    const key_entry *entries = p->entries + (int64_t)item.group * p->group_entries + item.first;
-    entry_tile next = load_entries(entries, 0, item.count),
-               later = load_entries(entries, FV_TILE_ROWS, item.count);
-    int32_t pair = item.group / p->windows, window = item.group - pair * p->windows;
+                         key_item task) {
+    uint32_t thread = fv_kept(threadIdx.x);
+    int64_t place = (int64_t)task.group * p->group_entries + task.first;
+    const uint4 *slots = (const uint4 *)(p->entry_slots + place) + thread / 8;
+    uint4 ahead[2] = {};
+#pragma unroll
+    for (int n = 0; n < 2; n++)
+        if (n * FV_TILE_ROWS < task.count) ahead[n] = __ldg(slots + n * FV_TILE_ROWS / 4);
 
+    int32_t pair = task.group / p->windows, window = task.group - pair * p->windows;
     const char *weights = p->keys.weights + 2 * pair * p->block_bytes;
-    key_note note = {item.users, (item.count + FV_TILE_ROWS - 1) / FV_TILE_ROWS, column};
 #pragma unroll 1
     for (int n = 0; n < OPERANDS; n++) {
-        if (!(item.users >> n / 2 & 1) || (n % 2 && column == FV_VALUE_DIM)) continue;
+        if (!has_entries(task, n / 2, 0, task.count) || (n % 2 && task.column == FV_VALUE_DIM)) continue;
         const fv_tensor *operand = n % 2 ? &p->a.dout : &p->a.in.q;
-        fv_head_block block = fv_head_block_at(p->keys.first + 2 * pair + n / 2, (int)operand->shape[1]);
-        uint32_t panels = smem + at->stage * OPERANDS * FV_PANEL_BYTES;
+        fv_row_sources rows = fv_head_sources(
+            operand, fv_head_block_at(p->keys.first + 2 * pair + n / 2, (int)operand->shape[1]), task.column);
         fv_pipe_reserve(&state->pipe[at->stage], at->use);
-        if (column < FV_VALUE_DIM)
-            fv_gather_heads<OPERANDS>(panels, operand, block, column);
+        if (task.column < FV_VALUE_DIM)
+            fv_gather<0, OPERANDS>(smem + at->stage * STAGE_BYTES, rows);
         else
-            fv_gather_heads<1>(panels, operand, block, column);
-        if (n % 2 == 0 && threadIdx.x < RESIDUAL_BYTES / FV_CHUNK_BYTES)
-            fv_copy_async(fv_shared_address(state->extra[at->stage]) + threadIdx.x * FV_CHUNK_BYTES,
-                          weights + n / 2 * p->block_bytes + threadIdx.x * FV_CHUNK_BYTES, true);
-        send_stage(state, at, note);
+            fv_gather<0, 1>(smem + at->stage * STAGE_BYTES, rows);
+        if (n % 2 == 0) send_extra(state, at, thread, weights + n / 2 * p->block_bytes, RESIDUAL_BYTES);
+        if (thread == 0) state->task[at->stage] = task;
+        send_stage(state, at);
     }
 
-    weights += RESIDUAL_BYTES + (int64_t)window * (WINDOW_SLOTS / FV_TILE_ROWS * WEIGHT_TILE_BYTES);
+    weights += RESIDUAL_BYTES + (int64_t)window * WINDOW_SLOTS * SLOT_BYTES;
 #pragma unroll 1
-    for (int32_t first = 0; first < item.count; first += FV_TILE_ROWS) {
-        entry_tile tile = next;
-        next = later;
-        later = load_entries(entries, first + 2 * FV_TILE_ROWS, item.count);
-        send_tile(p, smem, state, at, weights, tile);
+    for (int32_t first = 0; first < task.count;) {
+#pragma unroll
+        for (int n = 0; n < 2 && first < task.count; n++, first += FV_TILE_ROWS) {
+            send_tile(p, smem, state, at, thread, task, weights, p->entry_keys + place, first, ahead[n]);
+            if (first + 2 * FV_TILE_ROWS < task.count)
+                ahead[n] = __ldg(slots + (first + 2 * FV_TILE_ROWS) / 4);
+        }
     }
+}
+
+/* The same in every lane already; now the compiler knows. */
+FV_DEVICE key_item uniform_task(key_item task) {
+    int32_t words[4];
+    memcpy(words, &task, sizeof words);
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = fv_uniform(words[i]);
+    memcpy(&task, words, sizeof words);
+    return task;
 }
 
 /* All thread blocks go through the ranges in one order, so the sums being added to stay in L2. */
@@ -144,25 +149,29 @@ FV_DEVICE void feed_key_pass(const round_params *p, key_pass_tiles *sh, key_pass
             if (ticket >= SLICES * items) break;
             int slice = (ticket >= items) + (ticket >= 2 * items), item = ticket - slice * items;
             if (p->slices_together && slice < 2) slice = ticket % 2, item = ticket / 2;
-            send_task(p, fv_shared_address(sh), state, &at, p->items[(int64_t)range * p->groups + item],
-                      slice * SLICE_COLUMNS);
+            key_item task = uniform_task(p->items[(int64_t)range * p->groups + item]);
+            task.column = (int16_t)(slice * SLICE_COLUMNS);
+            send_task(p, fv_shared_address(sh), state, &at, task);
         }
     }
     fv_pipe_reserve(&state->pipe[at.stage], at.use);
-    send_stage(state, &at, {0, 0, 0});
-    fv_copy_commit();
-    fv_copy_wait<0>();
+    if (threadIdx.x == 0) state->task[at.stage] = {};
+    send_stage(state, &at);
+    fv_pipe_drain();
 }
 
 /* Adds a warp's 32 columns for the groups of eight keys whose bit in `mine` is set. */
-template <int D>
-FV_DEVICE void add_tile(char *sums, const float (&d)[2][32], const int2 (&keys)[8], uint32_t mine) {
+template <bool SHORT>
+FV_DEVICE void add_tile(char *sums, uint32_t row_bytes, const float (&d)[2][32], const int4 (&keys)[4],
+                        uint32_t mine) {
 #pragma unroll
     for (int e = 0; e < 16; e++) {
-        int32_t key = e % 2 ? keys[e / 2].y : keys[e / 2].x;
+        int4 four = keys[e % 4];
+        int32_t key = e < 4 ? four.x : e < 8 ? four.y : e < 12 ? four.z : four.w;
         int at = e / 2 * 4 + e % 2;
-        fv_add4((float *)(sums + (uint64_t)(uint32_t)key * (D * sizeof(float))), d[0][at], d[0][at + 2],
-                d[1][at], d[1][at + 2], key >= 0 && mine >> e / 2 & 1);
+        if (mine >> e / 2 & 1)
+            fv_add4((float *)(sums + (uint64_t)(uint32_t)key * row_bytes), d[0][at], d[0][at + 2], d[1][at],
+                    d[1][at + 2], !SHORT || key >= 0);
     }
 }
 
@@ -175,7 +184,8 @@ FV_DEVICE operand_strip load_strip(key_pass_tiles *sh, key_pass_state *state, co
                                    int strip) {
     fv_pipe_await(&state->pipe[at->stage], at->use);
     uint32_t panel = fv_shared_address(sh->stage[at->stage]) + strip / 2 * FV_PANEL_BYTES;
-    return {{fv_load_fragment<true>(panel, strip % 2 * 2), fv_load_fragment<true>(panel, strip % 2 * 2 + 1)}};
+    return {{fv_load_fragment<true>(panel + fv_fragment_offset<true>(strip % 2 * 2)),
+             fv_load_fragment<true>(panel + fv_fragment_offset<true>(strip % 2 * 2 + 1))}};
 }
 
 FV_DEVICE void leave_stage(key_pass_state *state, ring_place *at) {
@@ -206,12 +216,12 @@ FV_DEVICE void load_operands(operand_strip *operands, key_pass_tiles *sh, key_pa
 
 template <int TYPE>
 FV_DEVICE void start_tile(float (&d)[2][32], const operand_strip (&operands)[OPERANDS], uint32_t panels,
-                          int32_t users) {
+                          key_item task, int32_t first) {
     fv_wgmma_pin(d[0]);
     fv_wgmma_pin(d[1]);
 #pragma unroll
     for (int b = 0; b < 2; b++) {
-        if (!(users >> b & 1)) continue;
+        if (!has_entries(task, b, first, FV_TILE_ROWS)) continue;
         fv_wgmma_fence();
 #pragma unroll
         for (int e = 0; e < 16; e++) {
@@ -228,36 +238,51 @@ template <int TYPE, int D>
 FV_DEVICE void run_key_pass(const round_params *p, key_pass_tiles *sh, key_pass_state *state, int warp) {
     for (ring_place at = {0, 0};;) {
         fv_pipe_await(&state->pipe[at.stage], at.use);
-        key_note task = state->note[at.stage];
-        task = {fv_uniform(task.users), fv_uniform(task.tiles), fv_uniform(task.column)};
-        if (task.tiles == 0) return;
+        key_item task = uniform_task(state->task[at.stage]);
+        if (task.count == 0) return;
         bool narrow = D > FV_VALUE_DIM && task.column == FV_VALUE_DIM;
         int strip = narrow ? warp % 2 : warp;
 
         operand_strip operands[OPERANDS] = {};
 #pragma unroll
         for (int b = 0; b < 2; b++)
-            if (task.users >> b & 1) load_operands<TYPE>(operands + 2 * b, sh, state, &at, strip, narrow);
+            if (has_entries(task, b, 0, task.count))
+                load_operands<TYPE>(operands + 2 * b, sh, state, &at, strip, narrow);
 
         char *sums = (char *)(p->sums.dkv + task.column + 32 * strip + fv_lane() / 4 * 4);
-        for (int32_t tile = 0; tile < task.tiles; tile++) {
-            fv_pipe_await(&state->pipe[at.stage], at.use);
-            if (narrow && tile % 2 != warp / 4) {
+        uint32_t quad_lane = fv_kept(fv_lane() % 4);
+        fv_pipe_await(&state->pipe[at.stage], at.use);
+        for (int32_t first = 0; first < task.count; first += FV_TILE_ROWS) {
+            bool last = first + FV_TILE_ROWS >= task.count;
+            if (narrow && first / FV_TILE_ROWS % 2 != warp / 4) {
                 leave_stage(state, &at);
+                if (!last) fv_pipe_await(&state->pipe[at.stage], at.use);
                 continue;
             }
             float d[2][32] = {};
-            start_tile<TYPE>(d, operands, fv_shared_address(sh->stage[at.stage]),
-                             fv_uniform(state->note[at.stage].users));
-            int2 keys[8];
+            start_tile<TYPE>(d, operands, fv_shared_address(sh->stage[at.stage]), task, first);
+            int4 keys[4];
 #pragma unroll
-            for (int j = 0; j < 8; j++)
-                keys[j] = *(const int2 *)&state->extra[at.stage][8 * j + 2 * (fv_lane() % 4)];
+            for (int j = 0; j < 4; j++)
+                keys[j] = *(const int4 *)&state->extra[at.stage][32 * (j / 2) + 8 * quad_lane + 4 * (j % 2)];
+            /* Now, since later it would queue behind the adds. */
+            ring_place next = at;
+            ring_advance(&next);
+            if (!last) fv_pipe_await(&state->pipe[next.stage], next.use);
             fv_wgmma_wait<0>();
             fv_wgmma_pin(d[0]);
             fv_wgmma_pin(d[1]);
             leave_stage(state, &at);
-            add_tile<D>(sums, d, keys, narrow ? 0x55u << warp / 2 % 2 : 0xffu);
+            uint32_t row_bytes = p->sum_row_bytes;
+            /* Only a task's last tile can be short, and tests of each key hold the adds up. */
+            if (last)
+                add_tile<true>(sums, row_bytes, d, keys, narrow ? 0x55u << warp / 2 % 2 : 0xffu);
+            else if (!narrow)
+                add_tile<false>(sums, row_bytes, d, keys, 0xff);
+            else if (warp / 2 % 2)
+                add_tile<false>(sums, row_bytes, d, keys, 0xaa);
+            else
+                add_tile<false>(sums, row_bytes, d, keys, 0x55);
         }
     }
 }

@@ -5,8 +5,9 @@
 #include "ops/attention_backward/gpu_sums.cuh"
 
 enum {
-    /* The query pass stores each tile of slots as two swizzled panels, [slot][head]: ds, then p. */
-    WEIGHT_TILE_BYTES = 2 * FV_PANEL_BYTES,
+    /* The query pass stores a slot's weights as a swizzled panel row of ds by head, and then one of p. */
+    SLOT_BYTES = 2 * FV_PANEL_ROW_BYTES,
+    WEIGHT_TILE_BYTES = FV_TILE_ROWS * SLOT_BYTES,
     /* Before a head block's tiles come its residuals (fv_ds_residual), negated, in q's type and with no
        boost. */
     RESIDUAL_BYTES = 2 * FV_TILE_ROWS,
@@ -17,18 +18,16 @@ enum {
     MAX_RANGES = 64
 };
 
-/* A key that one or both head blocks of a pair attend to, and the slot of the window that names it in each.
- */
-struct alignas(8) key_entry {
-    int32_t key;
-    uint32_t slots; /* the first block's in the low half; NO_SLOT for none */
-};
-
-/* The entries of one window of one pair whose keys lie in one range. */
+/* An entry is a key that one or both head blocks of a pair attend to, and the slot of the window that names
+ * it in each. An item is the entries of one window of one pair whose keys lie in one range, padded to whole
+ * tiles. */
 struct alignas(16) key_item {
     int32_t group; /* pair * windows + window */
-    int32_t first, count;
-    int32_t users; /* bit b: block b of the pair is among them */
+    int32_t first;
+    int16_t count;
+    int16_t first_end,
+        second_start; /* the first block has entries [0, first_end), the second [second_start, count) */
+    int16_t column;   /* in a task: where its slice starts */
 };
 
 struct round_counters {
@@ -45,14 +44,15 @@ struct chunk {
 struct round_params {
     fv_attention_backward_args a;
     fv_gradient_sums sums;
-    chunk queries, keys; /* what each pass works on in this round */
-    int64_t block_bytes; /* of a head block's weights */
-    key_entry *entries;  /* [groups][group_entries] */
-    key_item *items;     /* [ranges][groups] */
+    chunk queries, keys;   /* what each pass works on in this round */
+    int64_t block_bytes;   /* of a head block's weights */
+    int32_t *entry_keys;   /* [groups][group_entries] */
+    uint32_t *entry_slots; /* the same: the first block's in the low half, NO_SLOT for none */
+    key_item *items;       /* [ranges][groups] */
     round_counters *counters, *next_counters;
     int32_t windows, groups, group_entries;
     int32_t range_shift, ranges; /* a key's range is (key >> range_shift) % MAX_RANGES */
     int32_t key_pass_blocks;     /* thread blocks that start with the key pass */
     bool slices_together;        /* an item's two wide slices run at the same time */
-    int32_t policy;
+    uint32_t sum_row_bytes;
 };

@@ -1,14 +1,12 @@
 /* Sparse attention forward on Hopper. A thread block stays on its multiprocessor and draws head blocks.
  *
  * Warps     0-3    load q and tiles of 64 keys (key_feed.cuh)
- *           4-7    scores and online softmax, with most of q in registers
- *           8-15   out += p * v, 256 columns for each warpgroup; they write a row while the next one starts
- * Shared    q        72 KiB
- *           kv[2]   144 KiB  p replaces a tile's ninth panel, which only the scores need
- *           staging   8 KiB
- * Barriers  feed.heads, feed.half[s]  0-3 -> 4-7; freed by 4-7 and by 8-15
- *           p_full[s]                 4-7 -> 8-15: p and the row factors are written
- * Numerics  float32 sums in a fixed order, so a row's bits depend on that row alone. */
+ *           4-11   scores and online softmax, a warpgroup for each stage: one's softmax hides behind the
+ * other's product 12-19  out += p * v, 256 columns for each warpgroup; they write a row while the next one
+ * starts Shared    q        72 KiB kv[2]   144 KiB  p replaces a tile's ninth panel, which only the scores
+ * need staging   8 KiB Barriers  heads, stage[s].part  0-3 -> 4-11; freed by 4-11 and by 12-19 p_full[s] 4-11
+ * -> 12-19 and the other stage's warps: p and the softmax's state are written Numerics  float32 sums in a
+ * fixed order, so a row's bits depend on that row alone. */
 #include <float.h>
 
 #include "gpu/ptx/math.cuh"
@@ -16,33 +14,41 @@
 #include "gpu/tile/key_feed.cuh"
 #include "rules/softmax.h"
 
-#ifndef QREG
-#define QREG 4
-#endif
-#ifndef PREG
-#define PREG 56
+#ifndef NPARTS
+#define NPARTS 4
 #endif
 enum {
-    THREADS = 4 * FV_WARPGROUP,
+    THREADS = 5 * FV_WARPGROUP,
     STAGES = 2,
-    /* Shared memory's bandwidth would bind before the tensor cores if they read all of q for every tile. */
-    Q_PANELS_IN_REGISTERS = QREG,
+    PARTS = NPARTS,
+    QUADS = FV_WARPGROUP / 4, /* each has two heads */
     P_OFFSET = FV_VALUE_PANELS * FV_PANEL_BYTES,
-    SCORE_BARRIER = FV_TICKET_BARRIER + 1
+    SCORE_BARRIERS = FV_TICKET_BARRIER + 1
 };
 
 /* A row keeps its old maximum until a score passes it by this many powers of two. Then out is seldom
  * rescaled, and p still fits float16. */
 #define MAX_SLACK 8.0f
 
+/* Comes with a tile, for the score warps, which see only every other one. */
+struct alignas(8) tile_owner {
+    int32_t index; /* the head block; FV_NO_BLOCK where no tile follows */
+    int32_t place; /* twice the number of earlier head blocks, plus 1 after the first tile */
+};
+
 struct forward_shared {
     char q[FV_KEY_TILE_BYTES];
     char kv[STAGES][FV_KEY_TILE_BYTES];
     char staging[8][FV_STAGING_BYTES];
-    float rescale[STAGES][FV_TILE_ROWS]; /* for out, before this tile is added */
-    float finish[STAGES][FV_TILE_ROWS];  /* for out, after a row's last tile */
-    fv_key_feed<STAGES> feed;
+    /* The softmax so far, handed from one score warpgroup to the other. max is in powers of two. */
+    float2 max[QUADS], sum[FV_WARPGROUP];
+    float2 rescale[STAGES][QUADS]; /* for out, before the tile is added */
+    float2 finish[STAGES][QUADS];  /* for out, after the row's last tile */
+    fv_key_stage<PARTS> stage[STAGES];
+    tile_owner owner[STAGES][2];
+    fv_pipe heads;
     uint64_t p_full[STAGES];
+    fv_tickets tickets;
 };
 static_assert(sizeof(forward_shared) <= 227 * 1024, "more shared memory than Hopper has");
 
@@ -51,134 +57,170 @@ struct forward_params {
     fv_block_queue queue;
 };
 
-struct softmax_row {
-    float max, sum; /* max is in powers of two; sum covers this thread's columns */
-};
-
-template <int TYPE, int FIRST, int END>
-FV_DEVICE void start_scores(float (&s)[32], const fv_fragment (&q)[Q_PANELS_IN_REGISTERS], uint32_t smem_q,
-                            uint32_t tile) {
-    constexpr int SPLIT = Q_PANELS_IN_REGISTERS < FIRST ? FIRST
-                          : Q_PANELS_IN_REGISTERS < END ? Q_PANELS_IN_REGISTERS
-                                                        : END;
-#pragma unroll
-    for (int k = 4 * FIRST; k < 4 * SPLIT; k++)
-        fv_wgmma_from_registers<TYPE, 64, false>(
-            s, q[k / 4].step[k % 4],
-            fv_descriptor_advance(fv_descriptor(tile), k / 4 * FV_PANEL_BYTES + k % 4 * 32), k > 0);
-    fv_start_scores<TYPE, SPLIT, END>(s, smem_q, tile);
+FV_DEVICE fv_head_block block_at(const fv_attention_forward_args *a, int32_t index) {
+    return fv_head_block_at(index, (int)a->in.q.shape[1]);
 }
 
-/* Turns row i of the scores into p. Returns the factor for what has been summed so far. */
-FV_DEVICE float softmax_step(float (&s)[32], int i, softmax_row *row) {
+/* Sends the walk's tile as the thread block's n-th. Returns its note's `next`. */
+template <int D>
+FV_DEVICE int32_t send_tile(const forward_params *p, forward_shared *sh, fv_tile_walk *walk, uint32_t n,
+                            tile_owner owner) {
+    uint32_t stage = n % STAGES, use = n / STAGES;
+    if (threadIdx.x == 0) sh->owner[stage][use % 2] = owner;
+    const int32_t keys[2] = {walk->keys[0], walk->keys[1]};
+    int32_t next = fv_take_tile(&sh->stage[stage].note[use % 2], walk, &p->a.in, &p->queue, &sh->tickets);
+    fv_send_tile<D / FV_PANEL_COLUMNS>(&sh->stage[stage], use, fv_shared_address(sh->kv[stage]),
+                                       fv_key_sources(keys, &p->a.in.kv));
+    return next;
+}
+
+template <int D>
+FV_DEVICE void run_loads(const forward_params *p, forward_shared *sh) {
+    const fv_attention_inputs *in = &p->a.in;
+    uint32_t tiles = 0;
+    for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
+         index = next, blocks++) {
+        fv_prefetch_heads(&in->q, block_at(&p->a, index));
+        fv_tile_walk walk = fv_walk_start(in, block_at(&p->a, index).token);
+        /* A stage falls free before q does, so q follows the first tile. */
+        next = send_tile<D>(p, sh, &walk, tiles++, {index, 2 * blocks});
+        fv_pipe_reserve(&sh->heads, blocks);
+        fv_gather<0, D / FV_PANEL_COLUMNS>(fv_shared_address(sh->q),
+                                           fv_head_sources(&in->q, block_at(&p->a, index)));
+        fv_pipe_send(&sh->heads);
+        while (next == FV_SAME_BLOCK) next = send_tile<D>(p, sh, &walk, tiles++, {index, 2 * blocks + 1});
+    }
+    fv_pipe *pipe = &sh->stage[tiles % STAGES].part[0];
+    if (threadIdx.x == 0) sh->owner[tiles % STAGES][tiles / STAGES % 2].index = FV_NO_BLOCK;
+    fv_pipe_reserve(pipe, tiles / STAGES);
+    fv_pipe_send(pipe);
+    fv_pipe_post(pipe);
+    fv_pipe_drain();
+}
+
+/* Waits for p of the thread block's n-th tile. For n = -1 it returns at once. */
+FV_DEVICE void await_p(forward_shared *sh, uint32_t n) {
+    fv_mbarrier_wait(fv_shared_address(&sh->p_full[n % STAGES]), n / STAGES % 2);
+}
+
+/* The largest of this thread's scores in row i. */
+FV_DEVICE float own_top(const float (&s)[32], int i) {
     float even = s[2 * i], odd = s[2 * i + 1];
 #pragma unroll
     for (int j = 1; j < 8; j++) even = fmaxf(even, s[4 * j + 2 * i]), odd = fmaxf(odd, s[4 * j + 2 * i + 1]);
-    float top = fv_quad_max(fmaxf(even, odd));
-    float max = top > row->max + MAX_SLACK ? top : row->max;
-    float rescale = fv_exp2(row->max - max);
-#pragma unroll
-    for (int j = 0; j < 16; j++) s[j / 2 * 4 + 2 * i + j % 2] = fv_exp2(s[j / 2 * 4 + 2 * i + j % 2] - max);
-    row->max = max;
-    return rescale;
+    return fmaxf(even, odd);
 }
 
-FV_DEVICE void add_to_sum(const float (&p)[32], int i, float rescale, softmax_row *row) {
-    row->sum *= rescale;
-#pragma unroll
-    for (int j = 0; j < 8; j++) row->sum += p[4 * j + 2 * i] + p[4 * j + 2 * i + 1];
+/* Moves a row's maximum up if it must. Returns the factor for what has been summed so far. */
+FV_DEVICE float raise_max(float *max, float own) {
+    float top = fv_quad_max(own), old = *max;
+    if (top > old + MAX_SLACK) *max = top;
+    return fv_exp2(old - *max);
 }
 
-/* Writes row i's lse, and returns the factor that finishes its out. */
-FV_DEVICE float finish_row(const fv_attention_forward_args *a, fv_head_block block, int i, softmax_row row,
-                           float sink) {
-    float sum = fv_quad_sum(row.sum), lse = (row.max + log2f(sum)) * FV_LN_2;
-    if (fv_lane() % 4 == 0 && fv_fragment_row(i) < block.count)
-        ((float *)a->lse.data)[block.token * a->lse.stride[0] + block.first + fv_fragment_row(i)] = lse;
-    return fv_output_factor(sum, lse, sink);
+/* Turns row i of the scores into p, and returns this thread's sum of them. */
+FV_DEVICE float exponentiate(float (&s)[32], int i, float max) {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < 16; j++) {
+        float *p = &s[j / 2 * 4 + 2 * i + j % 2];
+        sum += *p = fv_exp2(*p - max);
+    }
+    return sum;
+}
+
+/* The head that a lane finishes: lanes 0 and 1 of a quad take its two. */
+FV_DEVICE int finished_head() { return fv_fragment_row(fv_lane() % 2); }
+
+/* Writes a quad's lse, and the factors that finish its out. */
+FV_DEVICE void finish_rows(const fv_attention_forward_args *a, fv_head_block block, float sink, float2 max,
+                           float2 sums, float2 *finish) {
+    sums = make_float2(fv_quad_sum(sums.x), fv_quad_sum(sums.y));
+    int i = fv_lane() % 4;
+    if (i >= 2) return;
+    float sum = i ? sums.y : sums.x, lse = ((i ? max.y : max.x) + log2f(sum)) * FV_LN_2;
+    if (finished_head() < block.count)
+        ((float *)a->lse.data)[block.token * a->lse.stride[0] + block.first + finished_head()] = lse;
+    ((float *)finish)[i] = fv_output_factor(sum, lse, sink);
 }
 
 template <int TYPE, int D>
-FV_DEVICE void run_scores(const fv_attention_forward_args *a, forward_shared *sh) {
-    uint32_t smem_q = fv_shared_address(sh->q), tiles = 0;
-    int32_t index = (int32_t)blockIdx.x;
-    for (uint32_t blocks = 0; index != FV_NO_BLOCK; blocks++) {
-        fv_head_block block = fv_head_block_at(index, (int)a->in.q.shape[1]);
-        softmax_row rows[2] = {{-FLT_MAX, 0}, {-FLT_MAX, 0}};
-        float sinks[2];
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            sinks[i] = fv_load_float_or(&a->in.sink, block.first + min(fv_fragment_row(i), block.count - 1),
-                                        -INFINITY);
+FV_DEVICE void run_scores(const fv_attention_forward_args *a, forward_shared *sh, int group) {
+    uint32_t thread = fv_kept(threadIdx.x % FV_WARPGROUP),
+             p_offset = fv_kept(fv_fragment_offset<false>(fv_warp_in_group()));
+    for (uint32_t n = group;; n += STAGES) {
+        /* The shuffle hides that the stage is constant: there are no registers for addresses hoisted out of
+         * here. */
+        uint32_t stage = fv_uniform((int)n) & 1, use = n / STAGES, tile = fv_shared_address(sh->kv[stage]);
+        fv_pipe_await(&sh->stage[stage].part[0], use);
+        tile_owner owner = sh->owner[stage][use % 2];
+        int32_t next = sh->stage[stage].note[use % 2].next;
+        owner = {fv_uniform(owner.index), fv_uniform(owner.place)};
+        next = fv_uniform(next);
+        if (owner.index == FV_NO_BLOCK) return;
 
-        fv_fragment q[Q_PANELS_IN_REGISTERS];
-        fv_pipe_await(&sh->feed.heads, blocks);
+        float s[32], sink = 0;
+        /* Only with the last head block known to be over does the parity of q's barrier name this one. */
+        if (!(owner.place & 1)) await_p(sh, n - 1);
+        fv_pipe_await(&sh->heads, owner.place >> 1);
+        fv_start_scores<TYPE, D / FV_PANEL_COLUMNS>(s, &sh->stage[stage], use, fv_shared_address(sh->q),
+                                                    tile);
+        fv_head_block block = block_at(a, owner.index);
+        if (next != FV_SAME_BLOCK)
+            sink =
+                fv_load_float_or(&a->in.sink, block.first + min(finished_head(), block.count - 1), -INFINITY);
+        uint64_t live = sh->stage[stage].note[use % 2].live;
+        fv_wgmma_wait<0>();
+        fv_wgmma_pin(s);
 #pragma unroll
-        for (int p = 0; p < Q_PANELS_IN_REGISTERS; p++)
-            q[p] = fv_load_fragment<false>(smem_q + p * FV_PANEL_BYTES, fv_warp_in_group());
+        for (int e = 0; e < 32; e++) s[e] = __fmul_rn(s[e], a->in.scale * FV_LOG2_E);
+        fv_mask_columns(s, live, -INFINITY);
+        float2 top = make_float2(own_top(s, 0), own_top(s, 1));
 
-        do {
-            uint32_t stage = tiles % STAGES, use = tiles / STAGES, tile = fv_shared_address(sh->kv[stage]);
-            tiles++;
-            float s[32];
-            fv_pipe_await(&sh->feed.half[stage][0], use);
-            fv_wgmma_fence();
-            start_scores<TYPE, 0, FV_HALF_PANELS>(s, q, smem_q, tile);
-            fv_wgmma_commit();
-            fv_pipe_await(&sh->feed.half[stage][1], use);
-            fv_wgmma_fence();
-            start_scores<TYPE, FV_HALF_PANELS, D / FV_PANEL_COLUMNS>(s, q, smem_q, tile);
-            fv_wgmma_commit();
-            fv_tile_note note = fv_read_note(&sh->feed.note[stage]);
-            index = note.next;
-            fv_wgmma_wait<0>();
-            fv_wgmma_pin(s);
-            if (index != FV_SAME_BLOCK) fv_pipe_release(&sh->feed.heads);
-            /* Every warp has read the panel that p will replace. */
-            if constexpr (D > FV_VALUE_DIM) fv_barrier_sync(SCORE_BARRIER, FV_WARPGROUP);
-
-#pragma unroll
-            for (int e = 0; e < 32; e++) s[e] = __fmul_rn(s[e], a->in.scale * FV_LOG2_E);
-            fv_mask_columns(s, note.live, -INFINITY);
-            const float rescale[2] = {softmax_step(s, 0, &rows[0]), softmax_step(s, 1, &rows[1])};
-            fv_store_fragment<false>(tile + P_OFFSET, fv_warp_in_group(), fv_round_fragment<TYPE>(s));
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                add_to_sum(s, i, rescale[i], &rows[i]);
-                if (fv_lane() % 4 == 0) sh->rescale[stage][fv_fragment_row(i)] = rescale[i];
-            }
-            if (index != FV_SAME_BLOCK) {
-#pragma unroll
-                for (int i = 0; i < 2; i++) {
-                    float factor = finish_row(a, block, i, rows[i], sinks[i]);
-                    if (fv_lane() % 4 == 0) sh->finish[stage][fv_fragment_row(i)] = factor;
-                }
-            }
-            fv_fence_async_shared();
-            fv_warp_arrive(&sh->p_full[stage]);
-        } while (index == FV_SAME_BLOCK);
+        await_p(sh, n - 1);
+        float2 max = make_float2(-FLT_MAX, -FLT_MAX), sum = make_float2(0, 0), rescale = make_float2(1, 1);
+        if (owner.place & 1) max = sh->max[thread / 4], sum = sh->sum[thread];
+        if (next != FV_SAME_BLOCK) fv_pipe_release(&sh->heads);
+        if (__any_sync(~0u, top.x > max.x + MAX_SLACK || top.y > max.y + MAX_SLACK))
+            rescale = make_float2(raise_max(&max.x, top.x), raise_max(&max.y, top.y));
+        sum.x = fmaf(sum.x, rescale.x, exponentiate(s, 0, max.x));
+        sum.y = fmaf(sum.y, rescale.y, exponentiate(s, 1, max.y));
+        fv_fragment p = fv_round_fragment<TYPE>(s);
+        /* Every warp has read the panel that p replaces, and every lane the old maximum. */
+        if constexpr (D > FV_VALUE_DIM)
+            fv_barrier_sync(SCORE_BARRIERS + (int)stage, FV_WARPGROUP);
+        else
+            __syncwarp();
+        fv_store_fragment<false>(tile + P_OFFSET + p_offset, p);
+        sh->sum[thread] = sum;
+        if (thread % 4 == 0) sh->max[thread / 4] = max, sh->rescale[stage][thread / 4] = rescale;
+        if (next != FV_SAME_BLOCK) finish_rows(a, block, sink, max, sum, &sh->finish[stage][thread / 4]);
+        fv_fence_async_shared();
+        fv_arrive(&sh->p_full[stage]);
+        if (next == FV_NO_BLOCK) return;
     }
 }
 
-FV_DEVICE void scale_rows(float (&out)[2][64], float first, float second) {
+FV_DEVICE void scale_rows(float (&out)[2][64], float2 factors) {
 #pragma unroll
-    for (int e = 0; e < 128; e++) out[e / 64][e % 64] *= e / 2 % 2 ? second : first;
+    for (int e = 0; e < 128; e++) out[e / 64][e % 64] *= e / 2 % 2 ? factors.y : factors.x;
 }
+
+/* A value warpgroup has 128 columns in each half of a tile, from this panel on. */
+FV_DEVICE int value_panel(int group, int half) { return 4 * half + 2 * group; }
 
 template <int TYPE>
 FV_DEVICE void run_values(const fv_attention_forward_args *a, forward_shared *sh, int group) {
-    uint32_t tiles = 0;
+    uint32_t tiles = 0, quad = fv_kept(threadIdx.x % FV_WARPGROUP / 4);
     for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
-        float out[2][64], finish[2];
-        fv_fill(out[0], 0);
-        fv_fill(out[1], 0);
+        float out[2][64] = {};
+        float2 finish = make_float2(0, 0);
         do {
-            uint32_t stage = tiles % STAGES, tile = fv_shared_address(sh->kv[stage]);
-            fv_mbarrier_wait(fv_shared_address(&sh->p_full[stage]), tiles / STAGES & 1);
-            tiles++;
-            float first = sh->rescale[stage][fv_fragment_row(0)],
-                  second = sh->rescale[stage][fv_fragment_row(1)];
-            if (__any_sync(~0u, first != 1.0f || second != 1.0f)) scale_rows(out, first, second);
+            uint32_t stage = tiles % STAGES, use = tiles / STAGES, tile = fv_shared_address(sh->kv[stage]);
+            await_p(sh, tiles++);
+            float2 rescale = sh->rescale[stage][quad];
+            next = sh->stage[stage].note[use % 2].next;
+            if (__any_sync(~0u, rescale.x != 1.0f || rescale.y != 1.0f)) scale_rows(out, rescale);
 
             fv_wgmma_pin(out[0]);
             fv_wgmma_pin(out[1]);
@@ -189,26 +231,25 @@ FV_DEVICE void run_values(const fv_attention_forward_args *a, forward_shared *sh
                 for (int k = 0; k < 4; k++)
                     fv_wgmma<TYPE, 128, false, true>(
                         out[h], fv_descriptor_advance(fv_descriptor(tile), P_OFFSET + 32 * k),
-                        fv_key_step(tile, fv_share_panel(group, h), k), true);
+                        fv_key_step(tile, value_panel(group, h), k), true);
                 fv_wgmma_commit();
             }
-            next = fv_read_note(&sh->feed.note[stage]).next;
-            if (next != FV_SAME_BLOCK)
-                for (int i = 0; i < 2; i++) finish[i] = sh->finish[stage][fv_fragment_row(i)];
+            next = fv_uniform(next);
+            if (next != FV_SAME_BLOCK) finish = sh->finish[stage][quad];
             fv_wgmma_wait<1>();
-            fv_pipe_release(&sh->feed.half[stage][0]);
+            for (int part = 0; part < PARTS / 2; part++) fv_pipe_release(&sh->stage[stage].part[part]);
             fv_wgmma_wait<0>();
-            fv_pipe_release(&sh->feed.half[stage][1]);
+            for (int part = PARTS / 2; part < PARTS; part++) fv_pipe_release(&sh->stage[stage].part[part]);
             fv_wgmma_pin(out[0]);
             fv_wgmma_pin(out[1]);
         } while (next == FV_SAME_BLOCK);
 
-        scale_rows(out, finish[0], finish[1]);
-        fv_head_block block = fv_head_block_at(index, (int)a->in.q.shape[1]);
+        scale_rows(out, finish);
+        fv_head_block block = block_at(a, index);
 #pragma unroll
         for (int p = 0; p < 4; p++)
             fv_write_fragment(fv_head_rows(&a->out, block) +
-                                  (fv_share_panel(group, p / 2) + p % 2) * FV_PANEL_ROW_BYTES,
+                                  (value_panel(group, p / 2) + p % 2) * FV_PANEL_ROW_BYTES,
                               2 * FV_VALUE_DIM, block.count, sh->staging[4 * group + fv_warp_in_group()],
                               fv_round_fragment<TYPE>(out[p / 2] + p % 2 * 32));
     }
@@ -219,22 +260,24 @@ FV_KERNEL(THREADS, 1)
 attention_forward_sm90(FV_PARAMS(forward_params) p) {
     forward_shared *sh = (forward_shared *)fv_shared_memory();
     if (threadIdx.x == 0) {
-        fv_key_feed_init(&sh->feed, 8, 4);
-        for (int s = 0; s < STAGES; s++) fv_mbarrier_init(fv_shared_address(&sh->p_full[s]), 4);
+        fv_pipe_init(&sh->heads, 1, false);
+        for (int s = 0; s < STAGES; s++) {
+            for (int part = 0; part < PARTS; part++) fv_pipe_init(&sh->stage[s].part[part], 2, part == 0);
+            fv_mbarrier_init(fv_shared_address(&sh->p_full[s]), FV_ARRIVALS(1));
+        }
     }
     __syncthreads();
 
     int group = fv_uniform((int)(threadIdx.x / FV_WARPGROUP));
     if (group == 0) {
-        fv_registers_release<PREG>();
-        fv_run_key_feed<D, STAGES, false>(&sh->feed, &p.a.in, &p.queue, (int32_t)blockIdx.x,
-                                          fv_shared_address(sh->q), fv_shared_address(sh->kv), {});
-    } else if (group == 1) {
-        fv_registers_acquire<192 - PREG>();
-        run_scores<TYPE, D>(&p.a, sh);
+        fv_registers_release<32>();
+        run_loads<D>(&p, sh);
+    } else if (group <= STAGES) {
+        fv_registers_release<64>();
+        run_scores<TYPE, D>(&p.a, sh, group - 1);
     } else {
         fv_registers_acquire<160>();
-        run_values<TYPE>(&p.a, sh, group - 2);
+        run_values<TYPE>(&p.a, sh, group - 1 - STAGES);
     }
 }
 
