@@ -1,7 +1,6 @@
 /* A team's list of candidates, in the order of their ids: finding the best of them, and moving those. */
 #pragma once
 
-#include "gpu/ptx/append.cuh"
 #include "gpu/select/step.cuh"
 #include "rules/order.h"
 
@@ -31,6 +30,12 @@ FV_DEVICE void fv_read_chunks(Number (&to)[4 * CHUNKS], const Number *first) {
     }
 }
 
+/* One store to a condition, at an offset in bytes, is short enough to be predicated. More would get a branch.
+ */
+FV_DEVICE void fv_store_if(uint32_t chosen, void *to, uint32_t offset, uint32_t bits) {
+    if (chosen) *(uint32_t *)((char *)to + offset) = bits;
+}
+
 /* Appends the masked entries of a step, which fv_step_number has numbered. */
 template <bool WITH_SCORES, int CHUNKS>
 FV_DEVICE void fv_list_append(const fv_list &to, const int (&before)[CHUNKS],
@@ -43,7 +48,8 @@ FV_DEVICE void fv_list_append(const fv_list &to, const int (&before)[CHUNKS],
         for (int i = 4 * c; i < 4 * c + 4; i++) {
             if constexpr (WITH_SCORES)
                 fv_store_if(mask & 1u << i, to.scores, offset, __float_as_uint(scores[i]));
-            fv_append_if(mask & 1u << i, to.ids, offset, (uint32_t)ids[i]);
+            fv_store_if(mask & 1u << i, to.ids, offset, (uint32_t)ids[i]);
+            if (mask & 1u << i) offset += 4;
         }
     }
 }
@@ -115,6 +121,7 @@ FV_DEVICE fv_bracket fv_list_search(fv_team<WARPS> &team, const fv_list &list, i
     static_assert(FV_LIST_STEP % STEP == 0, "a step would run past the list");
     /* Whole steps need no masks. NaN at the end loses to every entry. */
     int padded = (int)((list.count + STEP - 1) / STEP * STEP);
+#pragma unroll 1
     for (int i = list.count + team.thread; i < padded; i += 32 * WARPS)
         list.scores[i] = NAN, list.ids[i] = FV_DEAD;
     fv_team_sync(team);

@@ -34,16 +34,20 @@ FV_DEVICE void offer_range(fv_selector<WARPS> &s, const fv_strand &from, fv_rang
         fv_step_load(bits, from, first + STEP, mask);
         if (base < 0) continue;
         if (names) {
-            uint32_t exist = offered;
-#pragma unroll
-            for (int i = 0; i < FV_STEP_VALUES; i++)
-                if (exist >> i & 1 && names[first + origin + fv_step_offset(i)] < 0) offered ^= 1u << i;
+            /* Only -inf can be a part's padding. */
+            uint32_t lowest = offered & ~fv_mask_reaching(scores, fv_score_rank(-INFINITY) + 1);
+            for (; lowest; lowest &= lowest - 1) {
+                int i = __ffs((int)lowest) - 1;
+                if (names[first + origin + fv_step_offset(i)] == FV_DEAD) offered ^= 1u << i;
+            }
         }
         fv_selector_offer(s, scores, first + origin, offered);
     }
 }
 
-FV_KERNEL(THREADS, 3) select_rows(FV_PARAMS(rows_params) p) {
+template <int TYPE>
+FV_KERNEL(THREADS, 3)
+select_rows(FV_PARAMS(rows_params) p) {
     rows_shared *shared = (rows_shared *)fv_shared_memory();
     fv_team<WARPS> team = {(int)threadIdx.x, shared->bins, 1, shared->words, 0};
     fv_selector<WARPS> s = fv_selector_over(team, (char *)(shared + 1), p.capacity);
@@ -55,7 +59,7 @@ FV_KERNEL(THREADS, 3) select_rows(FV_PARAMS(rows_params) p) {
     if (whole.end <= topk && !p.needs_scores) return fv_selection_all(s.team, p.split.out, blockIdx.x, range);
 
     /* Number the scores from an aligned address, at most 3 elements before the first. */
-    int bytes = fv_dtype_bytes(p.scores.dtype), length = range.end - range.start;
+    int bytes = fv_dtype_bytes(TYPE), length = range.end - range.start;
     int64_t stride = p.scores.stride[1];
     const char *data =
         (const char *)p.scores.data + (row * p.scores.stride[0] + range.start * stride) * bytes;
@@ -66,7 +70,7 @@ FV_KERNEL(THREADS, 3) select_rows(FV_PARAMS(rows_params) p) {
     bool sampling = length > p.capacity;
     uint32_t guess = 0;
     for (;;) {
-        fv_strand from = fv_make_strand(data - (ptrdiff_t)skipped * bytes, p.scores.dtype, stride,
+        fv_strand from = fv_make_strand(data - (ptrdiff_t)skipped * bytes, TYPE, stride,
                                         4 * stride * (sampling ? FV_SAMPLE_STRIDE : 1));
         int end = sampling ? length / (4 * FV_SAMPLE_STRIDE) * 4 : skipped + length;
         fv_selector_reset(s, sampling ? p.guess_place : topk, guess);
@@ -83,7 +87,11 @@ static fv_status launch(rows_params &p, const fv_call *call) {
     int topk = (int)p.split.out.indices.shape[1];
     p.capacity = fv_list_capacity(topk, STEP);
     p.guess_place = fv_guess_place(topk);
-    return fv_launch(select_rows, p.scores.shape[0] * p.split.parts, THREADS,
+    int32_t dtype = p.scores.dtype;
+    void (*kernel)(rows_params) = dtype == FV_FLOAT32    ? select_rows<FV_FLOAT32>
+                                  : dtype == FV_BFLOAT16 ? select_rows<FV_BFLOAT16>
+                                                         : select_rows<FV_FLOAT16>;
+    return fv_launch(kernel, p.scores.shape[0] * p.split.parts, THREADS,
                      sizeof(rows_shared) + (size_t)p.capacity * FV_ENTRY_BYTES, call, p);
 }
 

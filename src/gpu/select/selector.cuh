@@ -90,6 +90,7 @@ FV_DEVICE bool fv_selector_starved(const fv_selector<WARPS> &s, int length) {
 template <int WARPS>
 FV_DEVICE void fv_selection_pad(const fv_team<WARPS> &team, const fv_selection &out, int64_t row, int count) {
     int64_t topk = out.indices.shape[1];
+#pragma unroll 1
     for (int i = count + team.thread; i < topk; i += 32 * WARPS) {
         ((int32_t *)out.indices.data)[row * topk + i] = FV_DEAD;
         if (fv_present(&out.scores)) ((float *)out.scores.data)[row * topk + i] = -INFINITY;
@@ -102,6 +103,7 @@ template <int WARPS>
 FV_DEVICE void fv_selection_all(const fv_team<WARPS> &team, const fv_selection &out, int64_t row,
                                 fv_range range) {
     int count = range.end - range.start;
+#pragma unroll 1
     for (int i = team.thread; i < count; i += 32 * WARPS) {
         int64_t slot = row * out.indices.shape[1] + i;
         ((int32_t *)out.indices.data)[slot] = range.start + i;

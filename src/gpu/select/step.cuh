@@ -77,14 +77,16 @@ FV_DEVICE void fv_step_load(uint32_t (&bits)[FV_STEP_VALUES], const fv_strand &f
                             uint32_t mask) {
     bool wide = from.dtype == FV_FLOAT32;
     if (__builtin_expect(from.dense && mask == (1u << FV_STEP_VALUES) - 1, 1)) {
-#pragma unroll
-        for (int i = 0; i < FV_STEP_VALUES && wide; i += 4) {
-            uint4 four = __ldg((const uint4 *)((const uint32_t *)from.data + first + fv_step_offset(i)));
-            memcpy(&bits[i], &four, sizeof four);
-        }
+        /* Where the type is known only at run time, the later loads wait for the earlier even if they are
+         * skipped. */
 #pragma unroll
         for (int i = 0; i < FV_STEP_VALUES && !wide; i += 4) {
             uint2 four = __ldg((const uint2 *)((const uint16_t *)from.data + first + fv_step_offset(i)));
+            memcpy(&bits[i], &four, sizeof four);
+        }
+#pragma unroll
+        for (int i = 0; i < FV_STEP_VALUES && wide; i += 4) {
+            uint4 four = __ldg((const uint4 *)((const uint32_t *)from.data + first + fv_step_offset(i)));
             memcpy(&bits[i], &four, sizeof four);
         }
         return;
@@ -92,13 +94,17 @@ FV_DEVICE void fv_step_load(uint32_t (&bits)[FV_STEP_VALUES], const fv_strand &f
     if (mask == 0) return;
     int bytes = wide ? 4 : 2;
     int64_t chunk_bytes = from.chunk_stride * bytes;
-    const char *start = from.data + first / 4 * chunk_bytes;
 #pragma unroll
-    for (int i = 0; i < FV_STEP_VALUES; i++) {
-        const char *element = start + i / 4 * 32 * chunk_bytes + i % 4 * from.stride * bytes;
-        bits[i] = 0;
-        if (mask >> i & 1 && wide) bits[i] = __ldg((const uint32_t *)element);
-        if (mask >> i & 1 && !wide) bits[i] = __ldg((const uint16_t *)element);
+    for (int i = 0; i < FV_STEP_VALUES; i++) bits[i] = 0;
+    const char *chunk = from.data + first / 4 * chunk_bytes;
+#pragma unroll
+    for (int c = 0; c < FV_STEP_CHUNKS; c++, chunk += 32 * chunk_bytes) {
+        const char *element = chunk;
+#pragma unroll
+        for (int i = 4 * c; i < 4 * c + 4; i++, element += from.stride * bytes) {
+            if (mask >> i & 1 && !wide) bits[i] = __ldg((const uint16_t *)element);
+            if (mask >> i & 1 && wide) bits[i] = __ldg((const uint32_t *)element);
+        }
     }
     if (wide) return;
 #pragma unroll

@@ -180,8 +180,10 @@ FV_DEVICE void write_unscored(const index_job &job, const fv_team<WARPS> &team, 
     if (job.matrix) {
         fv_range share = fv_range_part({0, (int)job.in.k.shape[0]}, part, job.split.parts);
         float *scores = job.matrix + row * job.in.k.shape[0];
+#pragma unroll 1
         for (int j = share.start + team.thread; j < min(share.end, range.start); j += 32 * WARPS)
             scores[j] = -INFINITY;
+#pragma unroll 1
         for (int j = max(share.start, range.end) + team.thread; j < share.end; j += 32 * WARPS)
             scores[j] = -INFINITY;
     } else if (range.end - range.start <= job.unscored) {

@@ -73,7 +73,7 @@ FV_DEVICE void scorer_load_queries(scorer<TYPE, HEADS> &e, const fv_indexer_inpu
         bool live = row < in.q.shape[0] && head < in.q.shape[1];
         const char *from = (const char *)in.q.data;
         if (live) from += (row * in.q.stride[0] + head * in.q.stride[1]) * fv_dtype_bytes(TYPE);
-#pragma unroll
+#pragma unroll 1
         for (int chunk = 0; chunk < 8 * E::PANELS; chunk++)
             fv_copy_async(fv_shared_address(e.shared->q[group][chunk / 8]) + fv_swizzle(column, chunk % 8),
                           from + chunk * FV_CHUNK_BYTES, live);
