@@ -112,7 +112,7 @@ def backward(case: Case, device: torch.device) -> Workload:
     # All of dkv follows from the checked rows when the other rows' dout is zero.
     probe = torch.zeros_like(dout).index_copy_(0, checked, dout[checked])
     leaves = (x.q[checked].double().requires_grad_(), x.kv.double().requires_grad_())
-    want_dq, want_dkv = torch.autograd.grad(x.exact(*leaves), leaves, dout[checked].double())
+    want_dq, want_dkv = torch.autograd.grad((x.exact(*leaves) * dout[checked]).sum(), leaves)
 
     def contender(call: Callable[[Tensor], Gradients], share: float = 1.0, note: str = "") -> Contender:
         def error() -> float:
