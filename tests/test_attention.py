@@ -281,15 +281,16 @@ def test_a_row_depends_on_no_other_nor_on_the_sizes(lib, H, D):
 
 
 @params("T", [5], [300])
-def test_deterministic_gradients(lib, T):
+def test_deterministic_gradients(lib, T, monkeypatch):
     case = cases.attention(lib.home, T=T, N=40, K=70)
     forward = lib.forward(case)
     try:
         first = lib.backward(case, forward, deterministic=True, dkv_dtype=torch.float32)
     except NotImplementedError as refusal:
-        if lib.backend.name == "cpu":
+        if lib.backend.name != "sm90":
             raise
         pytest.skip(str(refusal))
     assert_attention(first, case)
-    for _ in range(2):
+    for seed in range(2):
+        monkeypatch.setenv("FOVEAL_EMULATOR_SEED", str(seed))
         assert_same_bits(lib.backward(case, forward, deterministic=True, dkv_dtype=torch.float32), first)

@@ -11,6 +11,12 @@ FV_DEVICE void fv_barrier_arrive(int id, int threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/* For a barrier of the whole block that warps reach at different places in the code, which bar.sync forbids.
+ */
+FV_DEVICE void fv_barrier_meet(int id, int threads) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 /* ---- Hopper only ---- */
 
 FV_DEVICE void fv_mbarrier_init(uint32_t barrier, int arrivals) {

@@ -13,20 +13,24 @@
 
 enum { FV_LEAST_WINDOW = 512, FV_MOST_WINDOW = FV_WINDOW_BATCH * FV_PADDED_THREADS };
 
-/* Shared memory holds the kernel's own struct, then the stages, then a window of keys. */
+/* Shared memory holds the kernel's own struct, then the stages, then a window of keys, and with three stages
+ * `spare` bytes more for the kernel. */
 struct fv_stream_layout {
     uint32_t stages, window; /* the window's slots are a power of two */
-    uint32_t window_offset, bytes;
+    uint32_t window_offset, spare_offset, bytes;
 };
 
 template <typename Own, int DIM>
-static fv_stream_layout fv_stream_lay_out(const fv_device *device) {
+static fv_stream_layout fv_stream_lay_out(const fv_device *device, uint32_t spare = 0) {
     constexpr uint32_t LEAST = sizeof(Own) + 2 * sizeof(fv_padded<DIM>) + FV_LEAST_WINDOW * sizeof(int32_t);
     static_assert(LEAST <= FV_LEAST_SHARED_BYTES, "must fit every chip");
     uint32_t room = device->shared_bytes;
-    fv_stream_layout layout = {LEAST + sizeof(fv_padded<DIM>) <= room ? 3u : 2u, FV_MOST_WINDOW};
+    fv_stream_layout layout = {LEAST + sizeof(fv_padded<DIM>) + spare <= room ? 3u : 2u, FV_MOST_WINDOW};
     layout.window_offset = sizeof(Own) + layout.stages * sizeof(fv_padded<DIM>);
-    while ((layout.bytes = layout.window_offset + layout.window * sizeof(int32_t)) > room) layout.window /= 2;
+    if (layout.stages == 2) spare = 0;
+    while (layout.window_offset + layout.window * sizeof(int32_t) + spare > room) layout.window /= 2;
+    layout.spare_offset = layout.window_offset + layout.window * sizeof(int32_t);
+    layout.bytes = layout.spare_offset + spare;
     return layout;
 }
 
@@ -41,9 +45,6 @@ struct fv_key_stream {
     uint32_t live, next_live; /* a bit for each slot */
     fv_row_copy copy;         /* of the next tile */
 };
-
-/* Unlike __syncthreads, the two groups may reach this at different places. */
-FV_DEVICE void fv_sync_groups() { fv_barrier_sync(1, FV_PADDED_THREADS); }
 
 FV_DEVICE void fv_sync_group(int group) { fv_barrier_sync(2 + group, FV_WARPGROUP); }
 
@@ -93,14 +94,14 @@ FV_DEVICE void fv_stream_plan(fv_key_stream<DIM> *s) {
                                key == FV_DEAD ? 0 : (int)kv->shape[1]);
 }
 
-/* Call it with each `part` from 0 to PARTS - 1, between products. Copies that all came together would hold up
- * the loads of operands behind them. */
+/* Call it with each `part` from 0 to PARTS - 1, between products. It copies three panels at a time: all at
+ * once would hold up the loads of operands behind them. */
 template <int PARTS, int DIM>
 FV_DEVICE void fv_stream_copy(fv_key_stream<DIM> *s, int part) {
     if (part == 0) fv_stream_plan(s);
 #pragma unroll
     for (int panel = 0; panel < DIM / 64; panel++)
-        if (part == PARTS / 4 + panel * (PARTS / 2) / (DIM / 64)) fv_copy_panel(s->copy, panel);
+        if (part == PARTS / 4 + panel / 3 * 3 * (PARTS / 2) / (DIM / 64)) fv_copy_panel(s->copy, panel);
 }
 
 template <int DIM>
@@ -111,7 +112,7 @@ FV_DEVICE bool fv_stream_lags(const fv_key_stream<DIM> *s) {
 FV_DEVICE void fv_stream_meet() {
     fv_copy_commit();
     fv_copy_wait<0>();
-    fv_sync_groups();
+    fv_barrier_meet(1, FV_PADDED_THREADS);
 }
 
 template <int DIM>
@@ -120,9 +121,10 @@ FV_DEVICE void fv_stream_start(fv_key_stream<DIM> *s) {
     if (fv_stream_lags(s)) fv_stream_meet();
 }
 
-/* Moves to the next tile that has a live slot. After it says false, a __syncthreads frees the stages. */
+/* Moves to the next tile that has a live slot. A group that is not `busy` only helps to copy, until the row
+ * ends. After it says false, a __syncthreads frees the stages. */
 template <int DIM>
-FV_DEVICE bool fv_stream_next(fv_key_stream<DIM> *s) {
+FV_DEVICE bool fv_stream_next(fv_key_stream<DIM> *s, bool busy) {
     for (;;) {
         if (!fv_stream_lags(s)) fv_stream_meet();
         s->slot += FV_PADDED_ROWS, s->stage = fv_stream_next_stage(s), s->live = s->next_live;
@@ -130,9 +132,9 @@ FV_DEVICE bool fv_stream_next(fv_key_stream<DIM> *s) {
         int next = s->slot + FV_PADDED_ROWS;
         if (next < s->length && (next & (s->layout->window - 1)) == 0) {
             fv_stream_read_keys(s, next);
-            fv_sync_groups();
+            __syncthreads();
         }
-        if (s->live) return true;
+        if (s->live && busy) return true;
         fv_stream_plan(s);
         if (s->next_live) fv_copy_row<DIM>(s->copy);
         if (fv_stream_lags(s)) fv_stream_meet();

@@ -7,7 +7,10 @@
  * through shared memory, which gives a lane one column. The warps of a block share only the records.
  *
  * Where dkv is larger than L2, rows are cut into segments, and all tokens do one segment before the next.
- * With ascending ids, the rows being added to then stay in L2. */
+ * With ascending ids, the rows being added to then stay in L2.
+ *
+ * In a deterministic call a block owns a class of keys instead, and goes through all tokens in order. Each
+ * sum is then added to by one thread alone. */
 #include "gpu/ptx/matrix.cuh"
 #include "gpu/ptx/mma.cuh"
 #include "gpu/tile/key_window.cuh"
@@ -15,6 +18,7 @@
 #include "ops/attention_backward/sm80.cuh"
 
 enum {
+    STAGES = 3,
     WARPS = 4,
     THREADS = 32 * WARPS,
     COLUMNS = 32,
@@ -28,12 +32,15 @@ enum { LEAST_SEGMENT_TILES = 4 };
 struct dkv_params {
     fv_sm80_chunk chunk;
     uint32_t parts, segments; /* a token's columns and slots are cut into these */
+    uint32_t classes;         /* 0 unless deterministic; a key's is (key >> class_shift) % classes */
+    int class_shift;
 };
 
-template <int HEAD_BLOCKS>
+template <int BANDS>
 struct dkv_shared {
-    alignas(16) fv_record records[2][HEAD_BLOCKS];
+    alignas(16) fv_record records[STAGES][BANDS];
     alignas(16) int32_t keys[WINDOW_SLOTS];
+    uint32_t live[WINDOW_SLOTS / SLOTS];            /* a bit for each slot */
     alignas(16) float rows[WARPS][16][COLUMNS + 4]; /* padded against bank conflicts */
 };
 
@@ -75,17 +82,16 @@ FV_DEVICE void correct(uint32_t (&dout)[4][2], const uint32_t (&q)[4][2], const 
     }
 }
 
-/* `matrices` is this lane's address in the first record, for the first 16 heads. */
-template <int TYPE, int STEPS>
-FV_DEVICE void multiply(float (&sums)[4][4], uint32_t matrices, const uint32_t (&b)[STEPS][4][2], int heads) {
+/* `matrices` is this lane's address in the first band's record. */
+template <int TYPE, int BANDS>
+FV_DEVICE void multiply(float (&sums)[4][4], uint32_t matrices, const uint32_t (&b)[BANDS][4][2], int bands) {
 #pragma unroll
-    for (int step = 0; step < STEPS; step++) {
-        if (step > STEPS / 2 && 16 * step >= heads) break;
+    for (int band = 0; band < BANDS; band++) {
+        if (band > (BANDS > 2 ? BANDS / 2 : 0) && band >= bands) break;
         uint32_t a[4];
-        fv_load_matrices<true>(a,
-                               matrices + step / 2 * sizeof(fv_record) + step % 2 * sizeof fv_record::ds[0]);
+        fv_load_matrices<true>(a, matrices + band * sizeof(fv_record));
 #pragma unroll
-        for (int j = 0; j < 4; j++) fv_mma<TYPE>(sums[j], a, b[step][j][0], b[step][j][1]);
+        for (int j = 0; j < 4; j++) fv_mma<TYPE>(sums[j], a, b[band][j][0], b[band][j][1]);
     }
 }
 
@@ -123,96 +129,129 @@ FV_DEVICE void scatter(const float (&sums)[4][4], float (*rows)[COLUMNS + 4], co
     }
 }
 
-/* Starts to load a tile's records, if it has any. */
-template <int HEAD_BLOCKS>
-FV_DEVICE void fetch(fv_record (&to)[HEAD_BLOCKS], const fv_record *from, uint32_t head_blocks,
-                     uint32_t live) {
-    if (!live) return;
+/* Reads the keys of the slots from `begin` on, and gives a bit for each tile with a slot that is this
+ * block's. */
+template <int BANDS>
+FV_DEVICE uint32_t open_window(dkv_shared<BANDS> *shared, const dkv_params *p, int token, int begin,
+                               int end) {
+    static_assert(WINDOW_SLOTS / SLOTS == 32, "a lane looks at each tile");
+    __syncthreads();
+    fv_read_keys<THREADS>(shared->keys, WINDOW_SLOTS, &p->chunk.args.in, token, begin, end);
 #pragma unroll
-    for (uint32_t step = 0; step < sizeof to; step += 16 * THREADS) {
-        uint32_t byte = step + 16 * threadIdx.x;
-        if (byte < sizeof to)
-            fv_copy_async(fv_shared_address(to) + byte, (const char *)from + byte,
-                          byte < head_blocks * sizeof *to);
+    for (uint32_t first = 0; first < WINDOW_SLOTS; first += THREADS) {
+        int32_t key = shared->keys[first + threadIdx.x]; /* this thread wrote it */
+        bool own = key != FV_DEAD &&
+                   (!p->classes || ((uint32_t)key >> p->class_shift) % p->classes == blockIdx.x / p->parts);
+        uint32_t live = __ballot_sync(~0u, own);
+        if (fv_lane() == 0) shared->live[(first + threadIdx.x) / SLOTS] = live;
+    }
+    __syncthreads();
+    return __ballot_sync(~0u, shared->live[fv_lane()] != 0);
+}
+
+/* Starts to load the records of the first of `tiles`, if there is one, and gives the others. */
+template <int BANDS>
+FV_DEVICE uint32_t fetch(fv_record (&to)[BANDS], const fv_record *window, int bands, uint32_t tiles) {
+    static_assert(sizeof(fv_record) == 16 * THREADS, "a thread copies one chunk of each");
+    if (tiles) {
+        const fv_record *from = window + (__ffs((int)tiles) - 1) * bands;
+#pragma unroll
+        for (int band = 0; band < BANDS; band++)
+            if (band < bands)
+                fv_copy_async(fv_shared_address(&to[band]) + 16 * threadIdx.x,
+                              (const uint4 *)&from[band] + threadIdx.x, true);
     }
     fv_copy_commit();
+    return tiles & (tiles - 1);
 }
 
-template <int TYPE, int HEAD_BLOCKS>
-FV_KERNEL(THREADS, (HEAD_BLOCKS > 2 ? 8 : 16) / WARPS)
-attention_dkv_sm80(FV_PARAMS(dkv_params) p) {
-    const fv_sm80_chunk *chunk = &p.chunk;
-    auto *shared = (dkv_shared<HEAD_BLOCKS> *)fv_shared_memory();
-    const fv_attention_inputs *in = &chunk->args.in;
-    int warp = fv_uniform((int)(threadIdx.x / 32)), lane = fv_lane(), heads = (int)in->q.shape[1],
-        dim = (int)in->q.shape[2];
-    uint32_t row = blockIdx.x / p.parts, segment = row / chunk->tokens;
-    int token = chunk->first_token + (int)(row % chunk->tokens),
-        first_column = ((int)(blockIdx.x % p.parts) * WARPS + warp) * COLUMNS;
-    int length = fv_uniform(fv_row_length(&in->lengths, token, in->indices.shape[1]));
-    int segment_tiles = max((int)fv_ceil_div(length, (int64_t)SLOTS * p.segments), (int)LEAST_SEGMENT_TILES);
-    int begin = (int)fv_min(length, (int64_t)segment * segment_tiles * SLOTS),
-        end = (int)fv_min(length, begin + (int64_t)segment_tiles * SLOTS);
-    if (begin == end) return;
-
-    uint32_t q[2 * HEAD_BLOCKS][4][2], dout[2 * HEAD_BLOCKS][4][2];
+template <int TYPE, int BANDS>
+FV_DEVICE void add_window(const dkv_params *p, int token, int begin, int end, int warp) {
+    auto *shared = (dkv_shared<BANDS> *)fv_shared_memory();
+    const fv_sm80_chunk *chunk = &p->chunk;
+    uint32_t tiles = open_window(shared, p, token, begin, end), unfetched = tiles;
+    if (!tiles) return;
+    const fv_record *window = fv_records_of(chunk, token, begin / SLOTS);
 #pragma unroll
-    for (int step = 0; step < 2 * HEAD_BLOCKS; step++) {
-        load_operands(q[step], &in->q, token, 16 * step, first_column);
-        load_operands(dout[step], &chunk->args.dout, token, 16 * step, first_column);
+    for (int stage = 0; stage < STAGES - 1; stage++)
+        unfetched = fetch(shared->records[stage], window, chunk->bands, unfetched);
+
+    const fv_tensor *queries = &chunk->args.in.q;
+    int first_column = ((int)(blockIdx.x % p->parts) * WARPS + warp) * COLUMNS, dim = (int)queries->shape[2];
+    uint32_t q[BANDS][4][2], dout[BANDS][4][2];
+#pragma unroll
+    for (int band = 0; band < BANDS; band++) {
+        load_operands(q[band], queries, token, 16 * band, first_column);
+        load_operands(dout[band], &chunk->args.dout, token, 16 * band, first_column);
     }
-
-    fv_read_keys<THREADS>(shared->keys, WINDOW_SLOTS, in, token, begin, end);
 #pragma unroll
-    for (int step = 0; step < 2 * HEAD_BLOCKS; step++)
-        correct<TYPE>(dout[step], q[step], fv_residuals_of(chunk, token), 16 * step, heads);
+    for (int band = 0; band < BANDS; band++)
+        correct<TYPE>(dout[band], q[band], fv_residuals_of(chunk, token), 16 * band, (int)queries->shape[1]);
 
-    float *column = first_column + lane < dim ? chunk->sums.dkv + first_column + lane : NULL;
-    for (;;) {
-        const fv_record *stored = fv_records_of(chunk, token, begin / SLOTS);
-        uint32_t tiles = (min(end - begin, (int)WINDOW_SLOTS) + SLOTS - 1) / SLOTS;
+    float *column = first_column + fv_lane() < dim ? chunk->sums.dkv + first_column + fv_lane() : NULL;
+    for (uint32_t step = 0; tiles; step++, tiles &= tiles - 1) {
+        int tile = __ffs((int)tiles) - 1;
+        uint32_t live = shared->live[tile];
+        fv_copy_wait<STAGES - 2>();
         __syncthreads();
-        uint32_t next_live = fv_live_slots(shared->keys);
-        fetch(shared->records[0], stored, chunk->head_blocks, next_live);
-        for (uint32_t tile = 0; tile < tiles; tile++) {
-            uint32_t live = next_live;
-            next_live = tile + 1 < tiles ? fv_live_slots(&shared->keys[(tile + 1) * SLOTS]) : 0;
-            fv_copy_wait<0>();
-            __syncthreads();
-            fetch(shared->records[~tile % 2], stored += chunk->head_blocks, chunk->head_blocks, next_live);
-            if (!live || first_column >= dim) continue;
+        unfetched = fetch(shared->records[(step + STAGES - 1) % STAGES], window, chunk->bands, unfetched);
+        if (first_column >= dim) continue;
 
-            const fv_record *records = shared->records[tile % 2];
+        const fv_record *records = shared->records[step % STAGES];
 #pragma unroll 1
-            for (int half = 0; half < 2; half++) {
-                float sums[4][4] = {};
-                multiply<TYPE>(sums, fv_shared_address(&records->ds[0][half]) + 16 * lane, q, heads);
-                multiply<TYPE>(sums, fv_shared_address(&records->p[0][half]) + 16 * lane, dout, heads);
-                scatter(sums, shared->rows[warp], &shared->keys[tile * SLOTS + 16 * half],
-                        live >> 16 * half & 0xffff, column, dim * sizeof(float));
-            }
+        for (int half = 0; half < 2; half++, live >>= 16) {
+            if (!(live & 0xffff)) continue;
+            float sums[4][4] = {};
+            multiply<TYPE>(sums, fv_shared_address(&records->ds[half]) + 16 * fv_lane(), q, chunk->bands);
+            multiply<TYPE>(sums, fv_shared_address(&records->p[half]) + 16 * fv_lane(), dout, chunk->bands);
+            scatter(sums, shared->rows[warp], &shared->keys[tile * SLOTS + 16 * half], live & 0xffff, column,
+                    dim * sizeof(float));
         }
-        if ((begin += WINDOW_SLOTS) >= end) return;
-        __syncthreads();
-        fv_read_keys<THREADS>(shared->keys, WINDOW_SLOTS, in, token, begin, end);
     }
 }
 
-template <int HEAD_BLOCKS>
+template <int BANDS>
+constexpr int RESIDENT_BLOCKS = BANDS > 4 ? 2 : 4;
+
+template <int TYPE, int BANDS>
+FV_KERNEL(THREADS, RESIDENT_BLOCKS<BANDS>)
+attention_dkv_sm80(FV_PARAMS(dkv_params) p) {
+    const fv_attention_inputs *in = &p.chunk.args.in;
+    int warp = fv_uniform((int)(threadIdx.x / 32));
+    uint32_t row = p.classes ? 0 : blockIdx.x / p.parts, segment = row / p.chunk.tokens;
+    int first_token = p.chunk.first_token + (int)(row % p.chunk.tokens);
+    for (int token = first_token; token < first_token + (p.classes ? p.chunk.tokens : 1); token++) {
+        int length = fv_uniform(fv_row_length(&in->lengths, token, in->indices.shape[1]));
+        uint32_t tiles = (length + SLOTS - 1) / SLOTS;
+        int64_t span =
+            (int64_t)SLOTS * max((tiles + p.segments - 1) / p.segments, (uint32_t)LEAST_SEGMENT_TILES);
+        int end = (int)fv_min(length, (segment + 1) * span);
+        for (int begin = (int)fv_min(length, segment * span); begin < end; begin += WINDOW_SLOTS)
+            add_window<TYPE, BANDS>(&p, token, begin, end, warp);
+    }
+}
+
+template <int BANDS>
 static fv_status launch(const fv_sm80_chunk *chunk, const fv_call *call) {
-    const fv_tensor *q = &chunk->args.in.q;
-    int64_t sum_bytes = fv_element_count(&chunk->args.dkv) * (int64_t)sizeof(float);
-    int64_t segments =
-        fv_min(fv_ceil_div(sum_bytes, call->device.cache_bytes / 2), chunk->tiles / LEAST_SEGMENT_TILES);
-    dkv_params p = {*chunk, (uint32_t)fv_ceil_div(q->shape[2], (int64_t)WARPS * COLUMNS),
-                    (uint32_t)fv_max(segments, 1)};
-    return fv_launch(q->dtype == FV_BFLOAT16 ? attention_dkv_sm80<FV_BFLOAT16, HEAD_BLOCKS>
-                                             : attention_dkv_sm80<FV_FLOAT16, HEAD_BLOCKS>,
-                     (int64_t)p.segments * chunk->tokens * p.parts, THREADS, sizeof(dkv_shared<HEAD_BLOCKS>),
-                     call, p);
+    const fv_tensor *dkv = &chunk->args.dkv;
+    dkv_params p = {*chunk, (uint32_t)fv_ceil_div(dkv->shape[1], (int64_t)WARPS * COLUMNS), 1};
+    if (chunk->args.deterministic) {
+        /* All blocks are resident at once. A class is a few runs of keys, so ascending ids put it in few
+         * tiles. */
+        p.classes = (uint32_t)fv_max(call->device.processors * RESIDENT_BLOCKS<BANDS> / p.parts, 2);
+        while (dkv->shape[0] >> p.class_shift > 3 * (int64_t)p.classes) p.class_shift++;
+    } else {
+        int64_t pieces =
+            fv_ceil_div(fv_element_count(dkv) * (int64_t)sizeof(float), call->device.cache_bytes / 2);
+        p.segments = (uint32_t)fv_max(fv_min(pieces, chunk->tiles / LEAST_SEGMENT_TILES), 1);
+    }
+    int64_t rows = p.classes ? p.classes : (int64_t)p.segments * chunk->tokens;
+    return fv_launch(chunk->args.in.q.dtype == FV_BFLOAT16 ? attention_dkv_sm80<FV_BFLOAT16, BANDS>
+                                                           : attention_dkv_sm80<FV_FLOAT16, BANDS>,
+                     rows * p.parts, THREADS, sizeof(dkv_shared<BANDS>), call, p);
 }
 
 fv_status fv_sm80_add_dkv(const fv_sm80_chunk *chunk, const fv_call *call) {
-    if (chunk->head_blocks == 1) return launch<1>(chunk, call);
-    return chunk->head_blocks == 2 ? launch<2>(chunk, call) : launch<4>(chunk, call);
+    if (chunk->bands <= 2) return launch<2>(chunk, call);
+    return chunk->bands <= 4 ? launch<4>(chunk, call) : launch<8>(chunk, call);
 }

@@ -15,14 +15,12 @@
 #include "ops/attention_backward/sm80.cuh"
 #include "rules/softmax.h"
 
-enum { HEADS = FV_RECORD_HEADS };
+enum { HEADS = 2 * FV_RECORD_HEADS };
 
-/* What a warp is sent by the three others with its heads. Once it has read that, it posts its results here.
- */
 union mailbox {
     struct {
         float4 s[32], dp[32];
-    } from[3];
+    } partial;
     struct {
         uint2 ds[32], p[32]; /* each half of an a operand */
     } posted;
@@ -33,12 +31,15 @@ union mailbox {
 /* The stream's first two stages hold q and dout before the loop. After it the first holds out, and then dq.
  */
 struct dq_shared {
-    mailbox mail[8];
+    /* mail[j - 1][w] brings warp w the partial sums of warp w ^ j. With two stages, a barrier ends each step,
+     * so a warp may post its results in the first of its own. With three they need a place apart. */
+    mailbox mail[3][8];
 };
 
 struct dq_params {
     fv_sm80_chunk chunk;
     fv_stream_layout layout;
+    uint32_t head_blocks;
 };
 
 /* What turns a head's scores into ds. A head that is absent or has no live slot gets p = ds = 0. */
@@ -74,43 +75,34 @@ FV_DEVICE float make_delta(const fv_attention_backward_args *a, int64_t token, i
     return delta;
 }
 
-/* Partial sums of both products, which share their loads of kv. `keys` are the addresses for sums 0 and 1,
- * and 2 and 3. */
-template <int TYPE, int STEPS, int VALUE_STEPS>
-FV_DEVICE void score(float (&s)[4][4], float (&dp)[4][4], const uint32_t (&q)[STEPS][4],
-                     const uint32_t (&dout)[VALUE_STEPS][4], const uint32_t (&keys)[2],
+/* Partial sums of both products for 16 slots, which share their loads of kv. A tile takes HALF 0 and then 1.
+ */
+template <int TYPE, int HALF, int STEPS, int VALUE_STEPS>
+FV_DEVICE void score(float (&s)[2][4], float (&dp)[2][4], const uint32_t (&q)[STEPS][4],
+                     const uint32_t (&dout)[VALUE_STEPS][4], uint32_t keys,
                      fv_key_stream<64 * STEPS> *stream) {
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
+        uint32_t k[4];
+        fv_load_matrices<false>(k, keys + 128 * step);
 #pragma unroll
-        for (int j = 0; j < 4; j += 2) {
-            uint32_t k[4];
-            fv_load_matrices<false>(k, keys[j / 2] + 128 * step);
-            fv_mma<TYPE>(s[j], q[step], k[0], k[1]);
-            fv_mma<TYPE>(s[j + 1], q[step], k[2], k[3]);
-            fv_stream_copy<2 * STEPS>(stream, 2 * step + j / 2);
-            if (step >= VALUE_STEPS) continue;
-            fv_mma<TYPE>(dp[j], dout[step % VALUE_STEPS], k[0], k[1]);
-            fv_mma<TYPE>(dp[j + 1], dout[step % VALUE_STEPS], k[2], k[3]);
+        for (int j = 0; j < 2; j++) {
+            fv_mma<TYPE>(s[j], q[step], k[2 * j], k[2 * j + 1]);
+            if (step < VALUE_STEPS) fv_mma<TYPE>(dp[j], dout[step % VALUE_STEPS], k[2 * j], k[2 * j + 1]);
         }
+        fv_stream_copy<2 * STEPS>(stream, HALF * STEPS + step);
     }
 }
 
-FV_DEVICE void add(float (&sum)[4], float4 x) { sum[0] += x.x, sum[1] += x.y, sum[2] += x.z, sum[3] += x.w; }
+FV_DEVICE void send(mailbox *to, const float (&s)[4], const float (&dp)[4]) {
+    to->partial.s[fv_lane()] = make_float4(s[0], s[1], s[2], s[3]);
+    to->partial.dp[fv_lane()] = make_float4(dp[0], dp[1], dp[2], dp[3]);
+}
 
-/* Sum j of warp w is for the slots of warp w ^ j. Leaves the whole of a warp's own in sum 0. */
-FV_DEVICE void trade(float (&s)[4][4], float (&dp)[4][4], mailbox *mail, uint32_t warp) {
-    int lane = fv_lane();
-#pragma unroll
-    for (int j = 1; j < 4; j++) {
-        mail[warp ^ j].from[j - 1].s[lane] = make_float4(s[j][0], s[j][1], s[j][2], s[j][3]);
-        mail[warp ^ j].from[j - 1].dp[lane] = make_float4(dp[j][0], dp[j][1], dp[j][2], dp[j][3]);
-    }
-    fv_sync_group(warp / 4);
-#pragma unroll
-    for (int j = 0; j < 3; j++)
-        add(s[0], mail[warp].from[j].s[lane]), add(dp[0], mail[warp].from[j].dp[lane]);
-    __syncwarp();
+FV_DEVICE void receive(const mailbox *from, float (&s)[4], float (&dp)[4]) {
+    float4 x = from->partial.s[fv_lane()], y = from->partial.dp[fv_lane()];
+    s[0] += x.x, s[1] += x.y, s[2] += x.z, s[3] += x.w;
+    dp[0] += y.x, dp[1] += y.y, dp[2] += y.z, dp[3] += y.w;
 }
 
 /* Adds a group's posted ds, or with MEAN its p, times the tile. `keys` is the address of sum 0's columns. */
@@ -143,8 +135,8 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
     auto *stages = (fv_padded<DIM> *)(shared + 1);
     const fv_attention_backward_args *a = &p.chunk.args;
     uint32_t warp = fv_uniform((int)(threadIdx.x / 32)), lane = threadIdx.x % 32, quarter = warp % 4;
-    int token = p.chunk.first_token + (int)(blockIdx.x / p.chunk.head_blocks),
-        head_block = (int)(blockIdx.x % p.chunk.head_blocks);
+    int token = p.chunk.first_token + (int)(blockIdx.x / p.head_blocks),
+        head_block = (int)(blockIdx.x % p.head_blocks);
     int first_head = head_block * HEADS, own_head = warp / 4 * 16 + lane / 4;
 
     fv_padded_load_heads(&stages[0], &a->in.q, token, first_head);
@@ -153,7 +145,7 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
     head_terms terms[2] = {load_terms(a, token, first_head + own_head),
                            load_terms(a, token, first_head + own_head + 8)};
     float delta = make_delta<TYPE>(a, token, first_head + fv_own_row());
-    if (lane % 8 == 0) shared->mail[0].deltas[fv_own_row()] = delta;
+    if (lane % 8 == 0) shared->mail[0][0].deltas[fv_own_row()] = delta;
     fv_key_stream<DIM> stream = fv_stream_open(&p.layout, &a->in, stages, token);
     fv_copy_wait<0>();
     __syncthreads();
@@ -168,26 +160,33 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
 #pragma unroll
     for (int i = 0; i < 2; i++)
         if (terms[i].lse2 != -INFINITY) /* an empty row's dout may hold anything */
-            terms[i].delta = shared->mail[0].deltas[own_head + 8 * i];
+            terms[i].delta = shared->mail[0][0].deltas[own_head + 8 * i];
     __syncthreads();
 
     float dq[TILES][2][4] = {}, mean[MEAN_DIM ? MEAN_DIM / 64 : 1][2][4] = {}, ds_sums[2] = {};
+    bool busy = 2 * head_block + stream.group < p.chunk.bands;
     float boost = fv_boost(TYPE, &p.chunk.sums);
-    const mailbox *group_mail = &shared->mail[warp / 4 * 4];
-    for (fv_stream_start(&stream); fv_stream_next(&stream);) {
+    mailbox *posts =
+        (p.layout.stages > 2 ? (mailbox *)(fv_shared_memory() + p.layout.spare_offset) : shared->mail[0]) +
+        warp / 4 * 4;
+    for (fv_stream_start(&stream); fv_stream_next(&stream, busy);) {
         uint32_t tile = tiles + stream.stage * sizeof *stages;
-        float s[4][4] = {}, dp[4][4] = {};
+        /* Rows are swapped round so that sum j is for the slots of warp w ^ j. */
         uint32_t row = lane % 8 + 8 * (lane / 16 ^ quarter),
                  columns = tile + 32 * quarter + lane / 8 % 2 * 16;
-        score<TYPE>(s, dp, q, dout, {columns + row * PITCH, columns + (row ^ 16) * PITCH}, &stream);
-        /* The group may still be reading what was posted in the last step. */
-        if (fv_stream_lags(&stream)) fv_sync_group(warp / 4);
-        trade(s, dp, shared->mail, warp);
+        float far_s[2][4] = {}, far_dp[2][4] = {}, s[2][4] = {}, dp[2][4] = {};
+        score<TYPE, 0>(far_s, far_dp, q, dout, columns + (row ^ 16) * PITCH, &stream);
+#pragma unroll
+        for (int j = 2; j < 4; j++) send(&shared->mail[j - 1][warp ^ j], far_s[j - 2], far_dp[j - 2]);
+        score<TYPE, 1>(s, dp, q, dout, columns + row * PITCH, &stream);
+        send(&shared->mail[0][warp ^ 1], s[1], dp[1]);
+        fv_sync_group(stream.group);
+#pragma unroll
+        for (int j = 0; j < 3; j++) receive(&shared->mail[j][warp], s[0], dp[0]);
+        __syncwarp();
 
         uint32_t p_pairs[2], ds_pairs[2];
         uint32_t live = stream.live >> (8 * quarter + lane % 4 * 2);
-        fv_record *record =
-            fv_records_of(&p.chunk, token, (uint32_t)stream.slot / FV_RECORD_SLOTS) + head_block;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             float weight[2], ds[2];
@@ -200,18 +199,23 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
                 ds[c] = live >> c & 1 ? weight[c] * a->in.scale * (dp[0][2 * i + c] - terms[i].delta) : 0.0f;
             }
             p_pairs[i] = fv_pack<TYPE>(weight[0], weight[1]), ds_pairs[i] = fv_pack<TYPE>(ds[0], ds[1]);
-            float2 rounded = fv_unpack<TYPE>(ds_pairs[i]);
-            ds_sums[i] += rounded.x + rounded.y;
-            __stcs(&record->ds[warp / 4][quarter / 2].pairs[i][quarter % 2][lane], ds_pairs[i]);
-            __stcs(&record->p[warp / 4][quarter / 2].pairs[i][quarter % 2][lane], p_pairs[i]);
         }
-        shared->mail[warp].posted.ds[lane] = make_uint2(ds_pairs[0], ds_pairs[1]);
-        if (MEAN_DIM) shared->mail[warp].posted.p[lane] = make_uint2(p_pairs[0], p_pairs[1]);
+        posts[quarter].posted.ds[lane] = make_uint2(ds_pairs[0], ds_pairs[1]);
+        if (MEAN_DIM) posts[quarter].posted.p[lane] = make_uint2(p_pairs[0], p_pairs[1]);
         fv_stream_midway(&stream);
 
         uint32_t keys = tile + fv_square_offset(PITCH) + 32 * quarter;
-        add_keys<TYPE, DIM, false>(dq, group_mail, keys);
-        if (MEAN_DIM) add_keys<TYPE, DIM, true>(mean, group_mail, keys + 128 * FIRST_MEAN);
+        add_keys<TYPE, DIM, false>(dq, posts, keys);
+        if (MEAN_DIM) add_keys<TYPE, DIM, true>(mean, posts, keys + 128 * FIRST_MEAN);
+        fv_record *record = fv_records_of(&p.chunk, token, (uint32_t)stream.slot / FV_RECORD_SLOTS) +
+                            2 * head_block + stream.group;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            float2 rounded = fv_unpack<TYPE>(ds_pairs[i]);
+            ds_sums[i] += rounded.x + rounded.y;
+            __stcs(&record->ds[quarter / 2].pairs[i][quarter % 2][lane], ds_pairs[i]);
+            __stcs(&record->p[quarter / 2].pairs[i][quarter % 2][lane], p_pairs[i]);
+        }
     }
 
     __syncthreads();
@@ -220,7 +224,7 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         float sum = fv_quad_sum(ds_sums[i]);
-        if (lane % 4 == 0) shared->mail[warp].ds_sums[lane / 4 + 8 * i] = sum;
+        if (lane % 4 == 0) posts[quarter].ds_sums[lane / 4 + 8 * i] = sum;
     }
     fv_copy_wait<0>();
     __syncthreads();
@@ -229,13 +233,13 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
     for (int i = 0; i < 2; i++) {
         float ds_sum = 0.0f, sink_share = terms[i].shares.sink;
 #pragma unroll
-        for (int w = 0; w < 4; w++) ds_sum += group_mail[w].ds_sums[8 * i + lane / 4];
+        for (int w = 0; w < 4; w++) ds_sum += posts[w].ds_sums[8 * i + lane / 4];
         float residual = fv_ds_residual(ds_sum * unboost, terms[i].delta * a->in.scale, sink_share);
         int head = first_head + own_head + 8 * i;
         if (quarter == 0 && lane % 4 == 0 && head < a->in.q.shape[1]) {
             fv_residuals_of(&p.chunk, token)[head] = residual;
-            if (fv_present(&a->d_sink) && sink_share != 0.0f)
-                atomicAdd((float *)a->d_sink.data + head, -terms[i].delta * sink_share);
+            p.chunk.sink_terms[(int64_t)head * p.chunk.tokens + token - p.chunk.first_token] =
+                -terms[i].delta * sink_share;
         }
         char *row = &stages[0].bytes[(own_head + 8 * i) * PITCH + 32 * quarter + lane % 4 * 4];
 #pragma unroll
@@ -254,11 +258,12 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
 
 template <int DIM, int VALUE_DIM, int MEAN_DIM>
 static fv_status launch(const fv_sm80_chunk *chunk, const fv_call *call) {
-    dq_params p = {*chunk, fv_stream_lay_out<dq_shared, DIM>(&call->device)};
+    dq_params p = {*chunk, fv_stream_lay_out<dq_shared, DIM>(&call->device, sizeof dq_shared::mail[0]),
+                   (uint32_t)fv_ceil_div(chunk->bands, 2)};
     return fv_launch(chunk->args.in.q.dtype == FV_BFLOAT16
                          ? attention_dq_sm80<FV_BFLOAT16, DIM, VALUE_DIM, MEAN_DIM>
                          : attention_dq_sm80<FV_FLOAT16, DIM, VALUE_DIM, MEAN_DIM>,
-                     (int64_t)chunk->tokens * chunk->head_blocks, FV_PADDED_THREADS, p.layout.bytes, call, p);
+                     (int64_t)chunk->tokens * p.head_blocks, FV_PADDED_THREADS, p.layout.bytes, call, p);
 }
 
 fv_status fv_sm80_make_dq(const fv_sm80_chunk *chunk, const fv_call *call) {

@@ -143,7 +143,8 @@ attention_forward_sm80(FV_PARAMS(forward_params) p) {
 
     float o[2][TILES][4] = {};
     softmax_state state = {-FLT_MAX, 0.0f};
-    for (fv_stream_start(&stream); fv_stream_next(&stream);) {
+    bool busy = first_head + HEADS / 2 * stream.group < (int)in->q.shape[1];
+    for (fv_stream_start(&stream); fv_stream_next(&stream, busy);) {
         uint32_t tile = tiles + stream.stage * sizeof *stages;
         float s[4][4] = {}, x[8];
         score<TYPE, DIM>(s, q, tile + fv_flipped_square_offset(PITCH) + half * DIM, &stream);
