@@ -62,9 +62,9 @@ emulate:
 emulated-tests:
 	@$(configure) $(with_python) -DFOVEAL_CUDA=EMULATED -DFOVEAL_EMULATOR_SANITIZE=$(or $(SANITIZE),OFF)
 	@$(build) --target foveal_python primitives faults
-	ctest --test-dir $(BUILD) --tests-regex emulated --output-on-failure
-	FOVEAL_TEST_EMULATED=1 LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0 $(pytest) $(in_parallel) \
-	    $(ARGS) $(SELECT) $(if $(ARGS),|| [ $$? = 5 ])
+	FOVEAL_SHARED_KB= ctest --test-dir $(BUILD) --tests-regex emulated --output-on-failure
+	FOVEAL_TEST_EMULATED=1 FOVEAL_SHARED_KB= LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0 \
+	    $(pytest) $(in_parallel) $(ARGS) $(SELECT) $(if $(ARGS),|| [ $$? = 5 ])
 
 bench: package
 	$(call python,$(RUN_PACKAGES)) -m bench $(ARGS)

@@ -9,13 +9,18 @@
 #include "gpu/ptx/math.cuh"
 #include "gpu/ptx/matrix.cuh"
 #include "gpu/ptx/mma.cuh"
+#include "gpu/ptx/relu.cuh"
 #include "gpu/ptx/sync.cuh"
+#include "gpu/ptx/tensor_map.cuh"
 #include "gpu/ptx/wgmma.cuh"
 #include "gpu/tile/number.cuh"
 
 enum { THREADS = 128, WORDS = 16384, BYTES = 4 * WORDS, THREAD_WORDS = WORDS / THREADS };
 
+enum { MAP_ROWS = 100, TILE_ROWS = 64 };
+
 struct params {
+    fv_tensor_map map;
     const uint32_t *in;
     uint32_t *out;
     uint64_t layout; /* a descriptor without its address */
@@ -68,6 +73,9 @@ FV_KERNEL(THREADS, 1) arithmetic(FV_PARAMS(params) p) {
     *out++ = __float_as_uint(fv_exp2((float)(2 * (int)threadIdx.x - 135)));
     *out++ = fv_pack<FV_BFLOAT16>((float)(int)x, 1.0f / (float)y);
     *out++ = fv_pack<FV_FLOAT16>((float)((int)x >> 14), 4096.0f / (float)y);
+    *out++ = __float_as_uint(fv_relu((float)(int)x));
+    *out++ = isnan(fv_relu(__uint_as_float(x | 0x7fc00000)));
+    *out++ = __float_as_uint(__saturatef((float)(int)x * 0x1p-30f));
 }
 
 template <bool TRANSPOSE>
@@ -107,6 +115,20 @@ FV_KERNEL(THREADS, 1) loads(FV_PARAMS(params) p) {
     dump_shared(p);
 }
 
+/* The tile ends past the matrix's last row. */
+FV_KERNEL(THREADS, 1) tile_load(FV_PARAMS(params) p) {
+    uint32_t base = stage(p), barrier = base + BYTES;
+    if (threadIdx.x == 0) {
+        fv_mbarrier_init(barrier, 1);
+        fv_fence_async_shared();
+        fv_mbarrier_arrive_expect(barrier, 128 * TILE_ROWS);
+        fv_tile_load(base + 1024, &p.map, MAP_ROWS - 43, 128, barrier);
+    }
+    __syncthreads();
+    fv_mbarrier_wait(barrier, 0);
+    dump_shared(p);
+}
+
 FV_KERNEL(THREADS, 1) stores(FV_PARAMS(params) p) {
     uint32_t base = stage(p), x = p.in[threadIdx.x];
     float *out = (float *)p.out, *values = (float *)shared_words() + (size_t)4 * threadIdx.x;
@@ -115,7 +137,7 @@ FV_KERNEL(THREADS, 1) stores(FV_PARAMS(params) p) {
     fv_bulk_store(own_output(p) + 64, base + 4096 + 48 * threadIdx.x, 48);
     fv_bulk_add(out + x % 4 * 4, base + 16 * threadIdx.x, 16);
     fv_bulk_commit();
-    fv_add4(out + 16 + x % 3 * 4, values[0], values[1], values[2], values[3]);
+    fv_add4(out + 16 + x % 3 * 4, values[0], values[1], values[2], values[3], x % 5 != 0);
     fv_bulk_wait_read<0>();
 }
 
@@ -128,6 +150,7 @@ FV_KERNEL(THREADS, 1) named_barriers(FV_PARAMS(params) p) {
         shared_words()[threadIdx.x] += shared_words()[threadIdx.x - 32];
     }
     if (warp < 3) fv_barrier_arrive(warp + 1, 64);
+    fv_barrier_meet(4, THREADS);
     dump_shared(p);
 }
 
@@ -195,7 +218,9 @@ static void run(const char *name, void (*kernel)(params), int type = FV_INT32, u
     require(fv_cuda_status(cudaMallocManaged(&words, (size_t)2 * BYTES)));
     fill(words, type);
     memset(words + WORDS, 0, BYTES);
-    require(fv_launch(kernel, 1, THREADS, BYTES + 8, &call, params{words, words + WORDS, layout}));
+    params p = {{}, words, words + WORDS, layout};
+    require(fv_map_rows(&p.map, words, MAP_ROWS, 256, 272, TILE_ROWS));
+    require(fv_launch(kernel, 1, THREADS, BYTES + 8, &call, p));
     require(fv_cuda_status(cudaDeviceSynchronize()));
     uint64_t digest = 0;
     for (int i = 0; i < WORDS; i++) digest = (digest ^ digest >> 29 ^ words[WORDS + i]) * 0x100000001b3;
@@ -228,7 +253,8 @@ int main(int argc, char **argv) {
         puts("skipped: needs a Hopper GPU");
         return 77;
     }
-    if (argc != 2 || !(record = fopen(argv[1], "r"))) {
+    record = argc == 2 ? fopen(argv[1], "r") : NULL;
+    if (!record) {
         (void)fputs("usage: primitives RECORD\n", stderr);
         return 2;
     }
@@ -237,6 +263,7 @@ int main(int argc, char **argv) {
     run("ldmatrix and stmatrix", move_matrices<false>);
     run("ldmatrix and stmatrix, transposed", move_matrices<true>);
     run("asynchronous loads and mbarriers", loads);
+    run("tensor map", tile_load);
     run("bulk stores and adds", stores);
     run("named barriers", named_barriers);
     run("mma.sync bf16", warp_product<FV_BFLOAT16>, FV_BFLOAT16);
