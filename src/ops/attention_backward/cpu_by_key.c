@@ -63,7 +63,8 @@ static share fetch_share(const fv_backward_job *job, const part *mine, int64_t r
 
 static void add_share(const fv_backward_job *job, const part *mine, scratch *s, const share *from) {
     const fv_attention_job *base = &job->base;
-    const fv_gemm *gemm = base->gemm;
+    /* These sums run over the heads. With few, packing for a faster GEMM costs more than it saves. */
+    const fv_gemm *gemm = base->heads <= 16 ? base->kernels->gemm : base->gemm;
     if (from->p.rows == 0) return;
     gemm->load(&s->q, from->q);
     if (mine->value_columns) gemm->load(&s->dout, from->dout);
