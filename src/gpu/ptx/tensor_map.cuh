@@ -8,8 +8,7 @@
 /* Lives in a kernel's parameters. */
 typedef CUtensorMap fv_tensor_map;
 
-/* Describes at least one row of `row_bytes`. The address and the stride are multiples of 16, and rows do not
- * overlap. */
+/* Describes at least one row of `row_bytes`. The address and the stride are multiples of 16. */
 static inline fv_status fv_map_rows(fv_tensor_map *map, const void *data, int64_t rows, int row_bytes,
                                     int64_t stride_bytes, int tile_rows) {
     /* Asked for by name, so that the library loads without a driver. */

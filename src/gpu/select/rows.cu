@@ -112,7 +112,8 @@ fv_status fv_merge_parts(const fv_split *split, const fv_selection *out, const f
 int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhead, int64_t most) {
     int best = 1;
     double soonest = INFINITY;
-    for (int parts = 1; parts <= fv_min(most, at_once) && items < 4 * at_once; parts++) {
+    most = items < 4 * at_once ? fv_min(fv_min(most, at_once), keys / overhead) : 1;
+    for (int parts = 1; parts <= most; parts++) {
         /* The merge reads every part's selection, at a small fraction of the cost of making it. */
         double merge = parts == 1 ? 0 : (double)overhead * (1 + parts / 16.0);
         int64_t part_cost = keys / parts + overhead;
@@ -124,7 +125,7 @@ int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhea
 
 int64_t fv_most_parts(const fv_selection *out) {
     int64_t slots = fv_element_count(&out->indices);
-    return slots ? (48 << 20) / FV_ENTRY_BYTES / (slots + out->lengths.shape[0]) : 1;
+    return slots ? (48 << 20) / FV_ENTRY_BYTES / (slots + out->indices.shape[0]) : 1;
 }
 
 fv_split fv_split_rows(const fv_selection *out, int parts, fv_arena *arena) {

@@ -1,0 +1,140 @@
+/* How the GPU's indexer divides a call into items of work, and its workspace.
+ *
+ * An item is a group of consecutive queries, one for each team of a block, with all of their keys or one part
+ * of them. Items run from the last rows to the first, since in a causal sequence the last are the longest. */
+#pragma once
+
+#include "gpu/select/rows.h"
+#include "gpu/select/selector.cuh"
+
+struct index_job {
+    fv_indexer_inputs in;
+    fv_strand key_scales[2]; /* of all keys, and of the samples */
+    float *matrix;           /* the plain scores; NULL when selecting */
+    fv_split splits[2];      /* of the whole groups, and of those that are cut */
+    int whole_groups, cut_groups, items;
+    int unscored; /* a row with at most this many keys needs no scores */
+    int topk, capacity, guess_place;
+    char *lists; /* one for each team of each block */
+    int *taken;  /* counts the items taken after each block's first; NULL if there are no more */
+};
+
+FV_DEVICE const fv_split &split_of(const index_job &job, int item) {
+    return job.splits[item >= job.whole_groups];
+}
+
+FV_DEVICE int group_of(const index_job &job, int item) {
+    return job.cut_groups - 1 - (item - job.whole_groups) / split_of(job, item).parts;
+}
+
+FV_DEVICE int part_of(const index_job &job, int item) {
+    return (item - job.whole_groups) % split_of(job, item).parts;
+}
+
+/* The row of its split's output that an item writes for a query. */
+FV_DEVICE int64_t output_row(const index_job &job, int item, int row) {
+    return (int64_t)row * split_of(job, item).parts + part_of(job, item);
+}
+
+/* How a back end's kernel for a call divides the work. */
+struct index_shape {
+    int queries, warps; /* as in its scorer */
+};
+
+struct index_plan {
+    index_job job;
+    int blocks;
+    fv_selection merged; /* the rows of the groups that are cut */
+};
+
+/* Whole groups keep all blocks busy for some rounds. Those left over are cut into parts, if that ends sooner.
+ * `out` is NULL for the plain scores. */
+static index_plan plan_items(const fv_indexer_inputs *in, const fv_selection *out, index_shape shape,
+                             int64_t blocks, fv_arena *arena) {
+    index_plan plan = {};
+    index_job &job = plan.job;
+    job.in = *in;
+    for (int sampled = 0; sampled < 2; sampled++) {
+        int64_t stride = in->k_scale.stride[0] * (sampled ? FV_SAMPLE_STRIDE : 1);
+        job.key_scales[sampled] = fv_make_strand(in->k_scale.data, in->k_scale.dtype, stride, 4 * stride);
+    }
+    int64_t rows = in->q.shape[0], keys = in->k.shape[0], groups = fv_ceil_div(rows, shape.queries);
+    int64_t cut = groups < 8 * blocks ? groups % blocks : 0;
+    if (out) {
+        plan.merged = *out;
+        plan.merged.indices.shape[0] = fv_min(cut * shape.queries, rows);
+        int64_t overhead = 512 + out->indices.shape[1] / 2;
+        int parts = fv_count_parts(cut, blocks, keys, overhead, fv_most_parts(&plan.merged));
+        job.splits[0] = {1, *out};
+        job.splits[1] = fv_split_rows(&plan.merged, parts, arena);
+    } else {
+        job.splits[0].parts = 1;
+        job.splits[1].parts = fv_count_parts(cut, blocks, keys, 256, INT32_MAX);
+    }
+    job.cut_groups = (int)cut, job.whole_groups = (int)(groups - cut);
+    job.items = job.whole_groups + job.cut_groups * job.splits[1].parts;
+    plan.blocks = (int)fv_min(job.items, blocks);
+    if (job.items > plan.blocks) job.taken = (int *)fv_arena_take(arena, sizeof(int));
+    return plan;
+}
+
+static index_plan plan_scores(const fv_indexer_scores_args *a, index_shape shape, const fv_device *device,
+                              fv_arena *arena) {
+    index_plan plan = plan_items(&a->in, NULL, shape, device->processors, arena);
+    plan.job.matrix = (float *)a->scores.data;
+    if (fv_element_count(&a->scores) == 0) plan.blocks = 0;
+    return plan;
+}
+
+static index_plan plan_topk(const fv_indexer_topk_args *a, index_shape shape, const fv_device *device,
+                            fv_arena *arena) {
+    int topk = (int)a->out.indices.shape[1], step = shape.warps * FV_WARP_STEP;
+    /* A list that holds every key is never full. */
+    int capacity = (int)fv_min(fv_list_capacity(topk, step), fv_round_up(a->in.k.shape[0] + 1, FV_LIST_STEP));
+    int64_t block_bytes = (int64_t)FV_ENTRY_BYTES * shape.queries * capacity;
+    int64_t blocks = fv_min(device->processors, (192 << 20) / block_bytes);
+    index_plan plan = plan_items(&a->in, &a->out, shape, blocks, arena);
+    index_job &job = plan.job;
+    job.unscored = topk == 0 ? INT32_MAX : fv_present(&a->out.scores) ? 0 : topk;
+    job.topk = topk, job.capacity = capacity, job.guess_place = fv_guess_place(topk);
+    job.lists = (char *)fv_arena_take(arena, plan.blocks * block_bytes);
+    return plan;
+}
+
+/* A back end's file defines these two. */
+static index_shape shape_for(const fv_indexer_inputs *in);
+static fv_status launch_job(const index_job &job, int blocks, const fv_call *call);
+
+static fv_status run_plan(const index_plan &plan, const fv_call *call) {
+    if (plan.blocks == 0) return FV_OK;
+    if (plan.job.taken) FV_TRY(fv_gpu_zero(plan.job.taken, sizeof(int), call));
+    return launch_job(plan.job, plan.blocks, call);
+}
+
+static size_t scores_workspace(const void *args, const fv_device *device) {
+    const fv_indexer_scores_args *a = (const fv_indexer_scores_args *)args;
+    fv_arena arena = {NULL, 0};
+    plan_scores(a, shape_for(&a->in), device, &arena);
+    return arena.used;
+}
+
+static fv_status run_scores(const void *args, const fv_call *call) {
+    const fv_indexer_scores_args *a = (const fv_indexer_scores_args *)args;
+    fv_arena arena = {call->work, 0};
+    return run_plan(plan_scores(a, shape_for(&a->in), &call->device, &arena), call);
+}
+
+static size_t topk_workspace(const void *args, const fv_device *device) {
+    const fv_indexer_topk_args *a = (const fv_indexer_topk_args *)args;
+    fv_arena arena = {NULL, 0};
+    plan_topk(a, shape_for(&a->in), device, &arena);
+    return arena.used;
+}
+
+static fv_status run_topk(const void *args, const fv_call *call) {
+    const fv_indexer_topk_args *a = (const fv_indexer_topk_args *)args;
+    fv_arena arena = {call->work, 0};
+    index_plan plan = plan_topk(a, shape_for(&a->in), &call->device, &arena);
+    FV_TRY(run_plan(plan, call));
+    return fv_merge_parts(&plan.job.splits[1], &plan.merged, call);
+}
