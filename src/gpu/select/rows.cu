@@ -45,8 +45,8 @@ FV_DEVICE void offer_range(fv_selector<WARPS> &s, const fv_strand &from, fv_rang
     }
 }
 
-template <int TYPE>
-FV_KERNEL(THREADS, 3)
+template <int TYPE, bool MERGE>
+FV_KERNEL(THREADS, MERGE ? 2 : 3)
 select_rows(FV_PARAMS(rows_params) p) {
     rows_shared *shared = (rows_shared *)fv_shared_memory();
     fv_team<WARPS> team = {(int)threadIdx.x, shared->bins, 1, shared->words, 0};
@@ -64,14 +64,14 @@ select_rows(FV_PARAMS(rows_params) p) {
     const char *data =
         (const char *)p.scores.data + (row * p.scores.stride[0] + range.start * stride) * bytes;
     int skipped = stride == 1 ? (int)((uintptr_t)data >> bytes / 2 & 3) : 0;
-    const int32_t *names = p.names ? p.names + row * p.scores.shape[1] : NULL;
+    const int32_t *names = MERGE ? p.names + row * p.scores.shape[1] : NULL;
 
     /* Memory comes in sectors anyway, so the samples are whole chunks. */
     bool sampling = length > p.capacity;
     uint32_t guess = 0;
     for (;;) {
         fv_strand from = fv_make_strand(data - (ptrdiff_t)skipped * bytes, TYPE, stride,
-                                        4 * stride * (sampling ? FV_SAMPLE_STRIDE : 1));
+                                        sampling ? 4 * FV_SAMPLE_STRIDE : 4);
         int end = sampling ? length / (4 * FV_SAMPLE_STRIDE) * 4 : skipped + length;
         fv_selector_reset(s, sampling ? p.guess_place : topk, guess);
         offer_range(s, from, {skipped, end}, range.start - skipped, sampling ? NULL : names);
@@ -83,14 +83,10 @@ select_rows(FV_PARAMS(rows_params) p) {
     }
 }
 
-static fv_status launch(rows_params &p, const fv_call *call) {
+static fv_status launch(void (*kernel)(rows_params), rows_params &p, const fv_call *call) {
     int topk = (int)p.split.out.indices.shape[1];
     p.capacity = fv_list_capacity(topk, STEP);
     p.guess_place = fv_guess_place(topk);
-    int32_t dtype = p.scores.dtype;
-    void (*kernel)(rows_params) = dtype == FV_FLOAT32    ? select_rows<FV_FLOAT32>
-                                  : dtype == FV_BFLOAT16 ? select_rows<FV_BFLOAT16>
-                                                         : select_rows<FV_FLOAT16>;
     return fv_launch(kernel, p.scores.shape[0] * p.split.parts, THREADS,
                      sizeof(rows_shared) + (size_t)p.capacity * FV_ENTRY_BYTES, call, p);
 }
@@ -98,7 +94,9 @@ static fv_status launch(rows_params &p, const fv_call *call) {
 fv_status fv_select_rows(const fv_tensor *scores, const fv_tensor *lengths, const fv_split *split,
                          bool needs_scores, const fv_call *call) {
     rows_params p = {*scores, *lengths, NULL, *split, needs_scores};
-    return launch(p, call);
+    if (scores->dtype == FV_FLOAT32) return launch(select_rows<FV_FLOAT32, false>, p, call);
+    if (scores->dtype == FV_BFLOAT16) return launch(select_rows<FV_BFLOAT16, false>, p, call);
+    return launch(select_rows<FV_FLOAT16, false>, p, call);
 }
 
 fv_status fv_merge_parts(const fv_split *split, const fv_selection *out, const fv_call *call) {
@@ -106,7 +104,7 @@ fv_status fv_merge_parts(const fv_split *split, const fv_selection *out, const f
     int64_t shape[] = {out->indices.shape[0], split->parts * out->indices.shape[1]};
     fv_tensor scores = fv_contiguous(split->out.scores.data, FV_FLOAT32, call->device.index, 2, shape);
     rows_params p = {scores, {}, (const int32_t *)split->out.indices.data, {1, *out}, true};
-    return launch(p, call);
+    return launch(select_rows<FV_FLOAT32, true>, p, call);
 }
 
 int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhead, int64_t most) {

@@ -57,18 +57,17 @@ FV_DEVICE int fv_step_number(fv_team<WARPS> &team, uint32_t mask, int (&before)[
     return (int)warps.total;
 }
 
-/* Numbers of float32 or a 16-bit type. Number i lies i / 4 * chunk_stride + i % 4 * stride elements from
- * `data`. */
+/* Numbers of float32 or a 16-bit type. Number i is element i / 4 * pitch + i % 4 of a strided vector. */
 typedef struct {
     const char *data;
-    int64_t stride, chunk_stride;
-    int32_t dtype;
+    int64_t stride;
+    int32_t dtype, pitch;
     bool dense; /* contiguous, with aligned chunks */
 } fv_strand;
 
-FV_RULE fv_strand fv_make_strand(const void *data, int32_t dtype, int64_t stride, int64_t chunk_stride) {
+FV_RULE fv_strand fv_make_strand(const void *data, int32_t dtype, int64_t stride, int32_t pitch) {
     bool aligned = ((uintptr_t)data & (4 * fv_dtype_bytes(dtype) - 1)) == 0;
-    return {(const char *)data, stride, chunk_stride, dtype, stride == 1 && chunk_stride == 4 && aligned};
+    return {(const char *)data, stride, dtype, pitch, stride == 1 && pitch == 4 && aligned};
 }
 
 /* Starts to load a thread's masked elements, from number `first`, a multiple of 4. They stay as bits, so that
@@ -92,19 +91,12 @@ FV_DEVICE void fv_step_load(uint32_t (&bits)[FV_STEP_VALUES], const fv_strand &f
         return;
     }
     if (mask == 0) return;
-    int bytes = wide ? 4 : 2;
-    int64_t chunk_bytes = from.chunk_stride * bytes;
 #pragma unroll
-    for (int i = 0; i < FV_STEP_VALUES; i++) bits[i] = 0;
-    const char *chunk = from.data + first / 4 * chunk_bytes;
-#pragma unroll
-    for (int c = 0; c < FV_STEP_CHUNKS; c++, chunk += 32 * chunk_bytes) {
-        const char *element = chunk;
-#pragma unroll
-        for (int i = 4 * c; i < 4 * c + 4; i++, element += from.stride * bytes) {
-            if (mask >> i & 1 && !wide) bits[i] = __ldg((const uint16_t *)element);
-            if (mask >> i & 1 && wide) bits[i] = __ldg((const uint32_t *)element);
-        }
+    for (int i = 0; i < FV_STEP_VALUES; i++) {
+        uint32_t element = ((uint32_t)first / 4 + i / 4 * 32) * from.pitch + i % 4;
+        bits[i] = 0;
+        if (mask >> i & 1 && !wide) bits[i] = __ldg((const uint16_t *)from.data + element * from.stride);
+        if (mask >> i & 1 && wide) bits[i] = __ldg((const uint32_t *)from.data + element * from.stride);
     }
     if (wide) return;
 #pragma unroll

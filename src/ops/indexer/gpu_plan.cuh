@@ -56,7 +56,7 @@ static index_plan plan_items(const fv_indexer_inputs *in, const fv_selection *ou
     job.in = *in;
     for (int sampled = 0; sampled < 2; sampled++) {
         int64_t stride = in->k_scale.stride[0] * (sampled ? FV_SAMPLE_STRIDE : 1);
-        job.key_scales[sampled] = fv_make_strand(in->k_scale.data, in->k_scale.dtype, stride, 4 * stride);
+        job.key_scales[sampled] = fv_make_strand(in->k_scale.data, in->k_scale.dtype, stride, 4);
     }
     int64_t rows = in->q.shape[0], keys = in->k.shape[0], groups = fv_ceil_div(rows, shape.queries);
     int64_t cut = groups < 8 * blocks ? groups % blocks : 0;

@@ -118,8 +118,8 @@ FV_DEVICE void release_tile(const scorer<TYPE, HEADS> &e, const index_sweep &swe
     __syncwarp();
 }
 
-template <int TYPE, int HEADS>
-FV_DEVICE void multiply(float (&dots)[scorer<TYPE, HEADS>::COLUMNS / 2], uint64_t keys, uint64_t q) {
+template <int TYPE, int HEADS, int COUNT>
+FV_DEVICE void multiply(float (&dots)[COUNT], uint64_t keys, uint64_t q) {
     using E = scorer<TYPE, HEADS>;
     fv_wgmma_fence();
 #pragma unroll
