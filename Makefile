@@ -27,7 +27,8 @@ LINT_PACKAGES := $(RUN_PACKAGES) $(FORMAT_PACKAGES) mypy==2.5.0 clang-tidy==22.1
 # A Python that has these packages. They are installed into .venv only if $(PYTHON) lacks some.
 python_with = "$(or $(shell "$(PYTHON)" scripts/environment.py $(1)),$(error could not set up $(1)))"
 python = PYTHONPATH="$(abspath $(BUILD))/python$${PYTHONPATH:+:$$PYTHONPATH}" $(call python_with,$(1))
-pytest = $(call python,$(TEST_PACKAGES)) -m pytest
+# Workers share cores, so their OpenMP threads must not spin.
+pytest = OMP_WAIT_POLICY=passive $(call python,$(TEST_PACKAGES)) -m pytest
 in_parallel = --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
 
 configure = cmake -S . -B $(BUILD) --log-level=WARNING $(chips_option) $(CMAKE_ARGS)

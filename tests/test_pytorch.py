@@ -204,8 +204,8 @@ def test_selective_checkpointing_can_keep_the_results(device):
 
 
 @pytest.mark.parametrize("warn_only", [False, True])
-def test_deterministic_mode_repeats_or_says_that_it_cannot(device, deterministic_mode, warn_only):
-    case = cases.attention(device, T=200, N=20)
+def test_deterministic_mode_repeats_or_says_that_it_cannot(backend, deterministic_mode, warn_only):
+    case = cases.attention(backend.device, T=200, N=20)
     deterministic_mode(True, warn_only=warn_only)
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
@@ -217,7 +217,7 @@ def test_deterministic_mode_repeats_or_says_that_it_cannot(device, deterministic
 
     complaints = [c for c in complaints if isinstance(c, RuntimeError) or "foveal" in str(c.message)]
     for complaint in complaints:
-        assert device != "cpu"
+        assert backend.name == "sm90"  # which gives way to sm80 unless it is forced
         assert isinstance(complaint, RuntimeError) != warn_only
         assert "does not have a deterministic implementation" in str(complaint)
     if not complaints:

@@ -11,7 +11,7 @@ import torch
 import cases
 import foveal
 import reference
-from compare import BOUNDS, assert_attention, assert_scores, assert_selection
+from compare import BOUNDS, ROW_SLACK, assert_attention, assert_scores, assert_selection
 from public import attend, scores, select, train
 
 CALLS_IN_A_ROUND = 500
@@ -39,7 +39,10 @@ def attention_calls(backend, rng, tokens):
     by_row = truth["d_slots"].new_zeros(tokens + 1, sizes["N"], dim)
     by_row[1:].scatter_add_(1, ids, truth["d_slots"])
     dkv_before, dq = by_row.cumsum(0), truth["dq"].value.float()
-    dq_allowed = BOUNDS["dq"] * torch.maximum(dq.norm(dim=(1, 2)), truth["dq"].terms.norm(dim=1))
+    dq_size = torch.maximum(dq.norm(dim=(1, 2)), truth["dq"].terms.norm(dim=1))
+    # With few heads or few live slots, a query or a run of them has as few roundings as one row of a tensor.
+    dq_allowed = BOUNDS["dq"] * (ROW_SLACK if sizes["H"] < 16 else 1) * dq_size
+    live_counts = reference.live_slots(case).sum(1).tolist()
 
     def inputs(rows):
         return case.q[rows], case.kv, case.indices[rows], case.lengths[rows], case.sink, case.scale
@@ -52,7 +55,8 @@ def attention_calls(backend, rng, tokens):
         got = ops.sparse_attention_backward(*inputs(rows), out[rows], lse[rows], case.dout[rows], limit)
         dkv = dkv_before[rows.stop] - dkv_before[rows.start]
         dq_right = ((got[0] - dq[rows]).norm(dim=(1, 2)) <= dq_allowed[rows]).all()
-        return ~(dq_right & (torch.dist(got[1], dkv) <= BOUNDS["dkv"] * dkv.norm() + 1e-9))
+        bound = BOUNDS["dkv"] * (ROW_SLACK if sum(live_counts[rows]) < 16 else 1)
+        return ~(dq_right & (torch.dist(got[1], dkv) <= bound * dkv.norm() + 1e-9))
 
     return [forward, backward], f"attention {sizes}, K {width}, {case.q.dtype}"
 
