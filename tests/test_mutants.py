@@ -53,11 +53,11 @@ MUTANTS = {
         "dq is (off|not finite)",
     ),
     "sm90_row_of_no_tiles": Mutant(
-        "src/gpu/tile/key_feed.cuh",
+        "src/ops/attention_forward/sm90.cu",
         r"walk = fv_walk_start\([^;]*;",
         r"\g<0> if (!walk.live) break;",
         "test_empty_rows_among_others[emulated_sm90_on_sm90-16-576]",
-        r"deadlock in block \d+:\s+threads 0-127 have exited\s+threads 128-\d+ wait at src/\S+ for mbarrier",
+        r"deadlock in block \d+:\s+threads 0-\d+ have exited\s+threads \d+-\d+ wait at src/\S+ for mbarrier",
     ),
 }
 

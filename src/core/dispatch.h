@@ -13,6 +13,7 @@ typedef struct {
     const fv_impl *impls[FV_MAX_IMPLS]; /* fastest first; NULL where this build lacks one */
 } fv_op;
 
+/* Weak, so that the address of a back end that the build leaves out is NULL. */
 #define FV_DECLARE_IMPL(name) extern const fv_impl name __attribute__((weak))
 
 fv_status fv_plan_op(const fv_op *op, const void *args, fv_plan *plan);

@@ -10,6 +10,15 @@ FV_DEVICE void fv_copy_async(uint32_t to, const void *from, bool live) {
                  : "memory");
 }
 
+/* The same for data that is not wanted again soon, which L2 then evicts first. */
+FV_DEVICE void fv_copy_async_once(uint32_t to, const void *from, bool live) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+                 "l"(from), "r"(live ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
 FV_DEVICE void fv_copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /* Waits until at most PENDING of this thread's committed groups are in flight. */

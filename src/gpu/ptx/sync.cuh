@@ -5,10 +5,10 @@
 
 /* Named barriers 1 to 15; __syncthreads uses 0. `threads` counts those that arrive and those that wait. */
 FV_DEVICE void fv_barrier_sync(int id, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 FV_DEVICE void fv_barrier_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+    asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 /* For a barrier of the whole block that warps reach at different places in the code, which bar.sync forbids.

@@ -40,20 +40,27 @@ FV_DEVICE void fv_set_source(fv_row_sources *rows, int i, const char *matrix, ui
     rows->live[i] = row >= 0;
 }
 
-/* Copies the rows' panels [FIRST, END). `target` is where this thread's first chunk of panel 0 goes. */
-template <int FIRST, int END>
+/* Copies the rows' panels [FIRST, END). `target` is where this thread's first chunk of panel 0 goes. ONCE
+ * keeps the rows from pushing others out of L2. */
+template <int FIRST, int END, bool ONCE>
 FV_DEVICE void fv_gather_to(uint32_t target, const fv_row_sources &rows) {
 #pragma unroll
-    for (int i = 0; i < FV_GATHER_ROWS; i++)
+    for (int i = 0; i < FV_GATHER_ROWS; i++) {
 #pragma unroll
-        for (int p = FIRST; p < END; p++)
-            fv_copy_async(target + p * FV_PANEL_BYTES + 16 * i * FV_PANEL_ROW_BYTES,
-                          rows.from[i] + p * FV_PANEL_ROW_BYTES, rows.live[i]);
+        for (int p = FIRST; p < END; p++) {
+            uint32_t to = target + p * FV_PANEL_BYTES + 16 * i * FV_PANEL_ROW_BYTES;
+            const char *from = rows.from[i] + p * FV_PANEL_ROW_BYTES;
+            if constexpr (ONCE)
+                fv_copy_async_once(to, from, rows.live[i]);
+            else
+                fv_copy_async(to, from, rows.live[i]);
+        }
+    }
 }
 
-template <int FIRST, int END>
+template <int FIRST, int END, bool ONCE = false>
 FV_DEVICE void fv_gather(uint32_t tile, const fv_row_sources &rows) {
-    fv_gather_to<FIRST, END>(tile + fv_swizzle(fv_gather_row(0), fv_gather_chunk()), rows);
+    fv_gather_to<FIRST, END, ONCE>(tile + fv_swizzle(fv_gather_row(0), fv_gather_chunk()), rows);
 }
 
 /* Up to 64 heads of one token: what the tensor cores take as the rows of a product. */

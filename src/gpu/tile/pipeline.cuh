@@ -8,21 +8,12 @@ struct fv_pipe {
     uint64_t full, empty;
 };
 
-#ifdef ELECT
-#define FV_ARRIVALS(n) (4 * (n))
-FV_DEVICE void fv_arrive(const uint64_t *barrier) {
-    __syncwarp();
-    if (fv_lane() == 0) fv_mbarrier_arrive(fv_shared_address(barrier));
-}
-#else
-#define FV_ARRIVALS(n) (FV_WARPGROUP * (n))
 FV_DEVICE void fv_arrive(const uint64_t *barrier) { fv_mbarrier_arrive(fv_shared_address(barrier)); }
-#endif
 
 /* A pipe `with_note` also carries ordinary stores of the filling warpgroup's first thread. */
 FV_DEVICE void fv_pipe_init(fv_pipe *pipe, int user_groups, bool with_note) {
     fv_mbarrier_init(fv_shared_address(&pipe->full), FV_WARPGROUP + with_note);
-    fv_mbarrier_init(fv_shared_address(&pipe->empty), FV_ARRIVALS(user_groups));
+    fv_mbarrier_init(fv_shared_address(&pipe->empty), user_groups * FV_WARPGROUP);
 }
 
 FV_DEVICE void fv_pipe_reserve(fv_pipe *pipe, uint32_t use) {

@@ -14,14 +14,6 @@
 #include "ops/attention_backward/sm90_key_pass.cuh"
 #include "ops/attention_backward/sm90_query_pass.cuh"
 
-#include <stdlib.h>
-static int knob(const char *name, int otherwise) {
-    return getenv(name) && atoi(getenv(name)) >= 0 ? atoi(getenv(name)) : otherwise;
-}
-#ifndef PREG
-#define PREG 40
-#endif
-
 enum { THREADS = 3 * FV_WARPGROUP };
 
 struct round_shared {
@@ -38,8 +30,7 @@ static_assert(sizeof(round_shared) <= 227 * 1024, "more shared memory than Hoppe
 
 template <int TYPE, int D, bool LOADER>
 FV_DEVICE void run_passes(const round_params *p, round_shared *sh, int warp) {
-    /* Spread evenly, since neighbouring multiprocessors share a path to L2. */
-    bool keys_first = blockIdx.x * p->key_pass_blocks % gridDim.x < (uint32_t)p->key_pass_blocks;
+    bool keys_first = blockIdx.x % 2 == 0;
 #pragma unroll 1
     for (int turn = 0, passes = 0; turn < 2; turn++) {
         bool keys = keys_first == (turn == 0);
@@ -84,10 +75,10 @@ attention_backward_sm90(FV_PARAMS(round_params) p) {
 
     int warp = fv_uniform((int)(threadIdx.x / 32));
     if (warp < 4) {
-        fv_registers_release<PREG>();
+        fv_registers_release<40>();
         run_passes<TYPE, D, true>(&p, sh, warp);
     } else {
-        fv_registers_acquire<(504 - PREG) / 2>();
+        fv_registers_acquire<232>();
         run_passes<TYPE, D, false>(&p, sh, warp);
     }
 }
@@ -98,30 +89,36 @@ struct schedule {
     char *weights[2];
 };
 
+/* How many head blocks a chunk should have. A round must be long beside its start and its tail, and longer
+ * where it sweeps more sums than L2 holds; but the first and the last round run one pass alone, so there
+ * should be several. */
+static int64_t best_chunk(int64_t blocks, int64_t tiles, int ranges, int processors) {
+    int64_t waves = fv_ceil_div(ranges > 2 ? 384 : 128, tiles);
+    return processors * fv_max(fv_min(waves, fv_ceil_div(blocks, 4 * (int64_t)processors)), 2);
+}
+
 /* Fills in what all rounds share, and takes the workspace. */
 static schedule plan(const fv_attention_backward_args *a, const fv_device *device, fv_arena *arena) {
     schedule s = {};
     round_params *p = &s.round;
-    int64_t slots = fv_max(a->in.indices.shape[1], 1), keys = a->in.kv.shape[0];
+    int64_t slots = fv_max(a->in.indices.shape[1], 1), tiles = fv_ceil_div(slots, FV_TILE_ROWS);
     p->a = *a;
-    p->block_bytes = RESIDUAL_BYTES + fv_ceil_div(slots, FV_TILE_ROWS) * WEIGHT_TILE_BYTES;
+    p->block_bytes = RESIDUAL_BYTES + tiles * WEIGHT_TILE_BYTES;
     p->windows = (int32_t)fv_ceil_div(slots, WINDOW_SLOTS);
-
-    p->slices_together = knob("K_TOGETHER", keys <= 32768);
-    p->range_shift = knob("K_SHIFT", p->slices_together ? 13 : 14);
-    p->ranges = (int32_t)fv_clamp(fv_ceil_div(keys, (int64_t)1 << p->range_shift), 1, MAX_RANGES);
+    p->ranges = (int32_t)fv_clamp(fv_ceil_div(a->in.kv.shape[0], RANGE_KEYS), 1, MAX_RANGES);
     p->group_entries =
         (int32_t)fv_round_up(2 * fv_min(slots, WINDOW_SLOTS) + (FV_TILE_ROWS - 1) * p->ranges, FV_TILE_ROWS);
     p->sum_row_bytes = (uint32_t)(a->in.q.shape[2] * sizeof(float));
-
     s.blocks = (int32_t)(a->in.q.shape[0] * fv_blocks_per_token(a->in.q.shape[1]));
+
+    /* A pair has lists, and weights in each of two chunks. The margin covers the counters and alignment. */
     int64_t list_bytes = p->group_entries * (int64_t)sizeof(int32_t);
-    int64_t group_bytes = 2 * list_bytes + p->ranges * (int64_t)sizeof(key_item);
-    int64_t pair_bytes = 4 * p->block_bytes + p->windows * group_bytes;
-    int64_t pairs = knob("K_WAVES", 4) * device->processors / 2;
-    pairs =
-        fv_min(pairs, (int64_t)((a->scratch_limit - fv_min(a->scratch_limit, 4096)) / (size_t)pair_bytes));
-    pairs = fv_max(fv_min(pairs, fv_ceil_div(s.blocks, 2)), 1);
+    size_t pair_bytes = 4 * p->block_bytes + p->windows * (2 * list_bytes + p->ranges * sizeof(key_item)),
+           margin = 4096;
+    int64_t pairs = a->scratch_limit > margin ? (int64_t)((a->scratch_limit - margin) / pair_bytes) : 0;
+    pairs = fv_min(
+        pairs, fv_ceil_div(fv_min(s.blocks, best_chunk(s.blocks, tiles, p->ranges, device->processors)), 2));
+    pairs = fv_max(pairs, 1);
     s.chunk_blocks = 2 * (int32_t)pairs;
 
     p->sums = fv_take_gradient_sums(arena, a);
@@ -157,7 +154,6 @@ static fv_status run(const void *args, const fv_call *call) {
     round_params *p = &s.round;
     FV_TRY(fv_start_gradient_sums(a, &p->sums, call));
     FV_TRY(fv_gpu_zero(p->counters, sizeof(round_counters), call));
-    p->key_pass_blocks = knob("K_SHARE", 50) * call->device.processors / 100;
 
     for (int round = 0; s.blocks > p->queries.first; round++) {
         int32_t done = p->queries.first + p->queries.count;
@@ -165,11 +161,8 @@ static fv_status run(const void *args, const fv_call *call) {
         p->queries = {done, (int32_t)fv_min(s.blocks - done, s.chunk_blocks), s.weights[round % 2]};
         p->groups = (p->keys.count + 1) / 2 * p->windows;
         FV_TRY(fv_launch(list_key_entries, p->groups, ENTRY_THREADS, sizeof(entries_shared), call, *p));
-        round_params q = *p;
-        if (knob("K_ONLY", 0) == 1) q.keys.count = 0;
-        if (knob("K_ONLY", 0) == 2) q.queries.count = 0;
         FV_TRY(fv_launch(kernels[a->in.q.dtype == FV_FLOAT16][a->in.q.shape[2] == 576],
-                         call->device.processors, THREADS, sizeof(round_shared), call, q));
+                         call->device.processors, THREADS, sizeof(round_shared), call, *p));
         round_counters *used = p->counters;
         p->counters = p->next_counters;
         p->next_counters = used;

@@ -10,7 +10,8 @@
 enum {
     ENTRY_THREADS = 512,
     SLOTS_PER_THREAD = WINDOW_SLOTS / ENTRY_THREADS,
-    TABLE_SIZE = 32768,
+    TABLE_BITS = 12,
+    MAX_PROBES = 4, /* a row may repeat one id throughout; giving up only loses a merge */
     FIRST_ONLY = 0,
     COMMON = 1,
     SECOND_ONLY = 2,
@@ -18,19 +19,22 @@ enum {
 };
 
 struct entries_shared {
-    /* The latest slot of the first block whose key falls here. A lookup checks the key, so the table needs no
-     * clearing, and a collision only loses a merge. */
-    uint16_t table[TABLE_SIZE];
-    int32_t keys[WINDOW_SLOTS];     /* the first block's */
-    uint32_t partner[WINDOW_SLOTS]; /* the second block's slot that was merged with it */
+    uint32_t table[1 << TABLE_BITS]; /* by hash, the first of a chain of the first block's slots */
+    int32_t keys[WINDOW_SLOTS];      /* the first block's */
+    uint32_t chain[WINDOW_SLOTS];    /* its next slot with the same hash */
+    uint32_t partner[WINDOW_SLOTS];  /* the second block's slot that was merged with it */
     int32_t counts[MAX_RANGES][KINDS];
     int32_t range_counts[MAX_RANGES];
 };
 
+FV_DEVICE uint32_t *head_of(entries_shared *sh, int32_t key) {
+    return &sh->table[(uint32_t)key * 0x9e3779b1u >> (32 - TABLE_BITS)];
+}
+
 FV_DEVICE int32_t padded(int32_t count) { return (count + FV_TILE_ROWS - 1) / FV_TILE_ROWS * FV_TILE_ROWS; }
 
-FV_DEVICE int32_t *bucket_of(const round_params *p, entries_shared *sh, int32_t key, int kind) {
-    return &sh->counts[(key >> p->range_shift) % MAX_RANGES][kind];
+FV_DEVICE int32_t *bucket_of(entries_shared *sh, int32_t key, int kind) {
+    return &sh->counts[(uint32_t)key / RANGE_KEYS % MAX_RANGES][kind];
 }
 
 /* Turns a range's counts into places in the group's list, and posts its item. */
@@ -61,6 +65,9 @@ FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
     const fv_attention_inputs *in = &p.a.in;
     int thread = (int)threadIdx.x, pair = (int)blockIdx.x / p.windows, window = (int)blockIdx.x % p.windows;
 
+    for (int i = thread; i < 1 << TABLE_BITS; i += ENTRY_THREADS) sh->table[i] = NO_SLOT;
+    __syncthreads();
+
     int32_t keys[2][SLOTS_PER_THREAD];
 #pragma unroll
     for (int b = 0; b < 2; b++) {
@@ -76,7 +83,7 @@ FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
         int slot = i * ENTRY_THREADS + thread;
         sh->keys[slot] = keys[0][i];
         sh->partner[slot] = NO_SLOT;
-        if (keys[0][i] >= 0) sh->table[keys[0][i] % TABLE_SIZE] = (uint16_t)slot;
+        if (keys[0][i] >= 0) sh->chain[slot] = atomicExch(head_of(sh, keys[0][i]), (uint32_t)slot);
     }
     if (thread < MAX_RANGES * KINDS) sh->counts[thread / KINDS][thread % KINDS] = 0;
     __syncthreads();
@@ -84,8 +91,10 @@ FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
 #pragma unroll
     for (int i = 0; i < SLOTS_PER_THREAD; i++) {
         if (keys[1][i] < 0) continue;
-        int twin = sh->table[keys[1][i] % TABLE_SIZE] % WINDOW_SLOTS;
-        if (sh->keys[twin] == keys[1][i] &&
+        uint32_t twin = *head_of(sh, keys[1][i]);
+        for (int probe = 1; probe < MAX_PROBES && twin != NO_SLOT && sh->keys[twin] != keys[1][i]; probe++)
+            twin = sh->chain[twin];
+        if (twin != NO_SLOT && sh->keys[twin] == keys[1][i] &&
             atomicCAS(&sh->partner[twin], NO_SLOT, i * ENTRY_THREADS + thread) == NO_SLOT)
             keys[1][i] = FV_DEAD;
     }
@@ -97,7 +106,7 @@ FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
         int b = e / SLOTS_PER_THREAD, i = e % SLOTS_PER_THREAD;
         if (keys[b][i] < 0) continue;
         int kind = b ? SECOND_ONLY : sh->partner[i * ENTRY_THREADS + thread] == NO_SLOT ? FIRST_ONLY : COMMON;
-        buckets[b][i] = bucket_of(&p, sh, keys[b][i], kind);
+        buckets[b][i] = bucket_of(sh, keys[b][i], kind);
         ranks[b][i] = atomicAdd(buckets[b][i], 1);
     }
     __syncthreads();

@@ -1,7 +1,7 @@
 /* The backward's pass by key:  dkv^T += q^T ds + (dout - residual * q)^T p,  added into the float32 sums.
  *
  * A task is a slice of 256 columns (or the last 64) of one item. Its four operands are q and dout of each
- * block of the pair; they meet ds and p of that block. The product is transposed so that eight lanes hold 128
+ * block of the pair; they meet ds and p of that block. The product is transposed so that a warp holds 128
  * contiguous bytes of one key's sums, which is what the path to L2 moves best.
  *
  * Warps     0-3   draw tasks; load each operand, and then tiles of 64 entries' ds and p
@@ -81,7 +81,7 @@ FV_DEVICE void send_tile(const round_params *p, uint32_t smem, key_pass_state *s
                 weights + b * p->block_bytes + fv_swizzle<SLOT_BYTES>((int)slot, (int)(thread % 8));
             rows.live[i] = slot != NO_SLOT;
         }
-        fv_gather_to<0, 2>(target + 2 * b * FV_PANEL_BYTES, rows);
+        fv_gather_to<0, 2, true>(target + 2 * b * FV_PANEL_BYTES, rows);
     }
     send_extra(state, at, thread, keys + first, FV_TILE_ROWS * sizeof(int32_t));
     send_stage(state, at);
@@ -107,9 +107,9 @@ FV_DEVICE void send_task(const round_params *p, uint32_t smem, key_pass_state *s
             operand, fv_head_block_at(p->keys.first + 2 * pair + n / 2, (int)operand->shape[1]), task.column);
         fv_pipe_reserve(&state->pipe[at->stage], at->use);
         if (task.column < FV_VALUE_DIM)
-            fv_gather<0, OPERANDS>(smem + at->stage * STAGE_BYTES, rows);
+            fv_gather<0, OPERANDS, true>(smem + at->stage * STAGE_BYTES, rows);
         else
-            fv_gather<0, 1>(smem + at->stage * STAGE_BYTES, rows);
+            fv_gather<0, 1, true>(smem + at->stage * STAGE_BYTES, rows);
         if (n % 2 == 0) send_extra(state, at, thread, weights + n / 2 * p->block_bytes, RESIDUAL_BYTES);
         if (thread == 0) state->task[at->stage] = task;
         send_stage(state, at);
@@ -148,7 +148,8 @@ FV_DEVICE void feed_key_pass(const round_params *p, key_pass_tiles *sh, key_pass
             int32_t ticket = fv_draw_ticket(&state->tickets, &p->counters->item_tickets[range]);
             if (ticket >= SLICES * items) break;
             int slice = (ticket >= items) + (ticket >= 2 * items), item = ticket - slice * items;
-            if (p->slices_together && slice < 2) slice = ticket % 2, item = ticket / 2;
+            /* Where all the sums fit in L2, an item's two wide slices run together and share its weights. */
+            if (p->a.dkv.shape[0] <= RANGE_KEYS / 2 && slice < 2) slice = ticket % 2, item = ticket / 2;
             key_item task = uniform_task(p->items[(int64_t)range * p->groups + item]);
             task.column = (int16_t)(slice * SLICE_COLUMNS);
             send_task(p, fv_shared_address(sh), state, &at, task);
@@ -160,18 +161,37 @@ FV_DEVICE void feed_key_pass(const round_params *p, key_pass_tiles *sh, key_pass
     fv_pipe_drain();
 }
 
-/* Adds a warp's 32 columns for the groups of eight keys whose bit in `mine` is set. */
-template <bool SHORT>
-FV_DEVICE void add_tile(char *sums, uint32_t row_bytes, const float (&d)[2][32], const int4 (&keys)[4],
-                        uint32_t mine) {
+FV_DEVICE void add_to_key(char *sums, uint32_t row_bytes, int32_t key, const float (&v)[4], bool live) {
+    fv_add4((float *)(sums + (uint64_t)(uint32_t)key * row_bytes), v[0], v[1], v[2], v[3], live);
+}
+
+/* Adds a warp's 32 columns for the groups of 16 keys whose bit in `mine` is set. Only a task's last tile can
+ * be short, and tests of each key hold the adds up.
+ *
+ * In the accumulator, one key's columns lie in every fourth lane. An add from there keeps shared memory's
+ * data path, which the tensor cores need too, twice as long as a shuffle into neighbouring lanes and an add
+ * together. */
+FV_DEVICE void add_tile(char *sums, uint32_t row_bytes, int source, const float (&d)[2][32],
+                        const int4 (&keys)[4], uint32_t mine, bool last) {
 #pragma unroll
-    for (int e = 0; e < 16; e++) {
-        int4 four = keys[e % 4];
-        int32_t key = e < 4 ? four.x : e < 8 ? four.y : e < 12 ? four.z : four.w;
-        int at = e / 2 * 4 + e % 2;
-        if (mine >> e / 2 & 1)
-            fv_add4((float *)(sums + (uint64_t)(uint32_t)key * row_bytes), d[0][at], d[0][at + 2], d[1][at],
-                    d[1][at + 2], !SHORT || key >= 0);
+    for (int g = 0; g < 4; g++) {
+        if (!(mine >> g & 1)) continue;
+        float v[4][4];
+        int32_t key[4];
+#pragma unroll
+        for (int e = 0; e < 4; e++) {
+            key[e] = g == 0 ? keys[e].x : g == 1 ? keys[e].y : g == 2 ? keys[e].z : keys[e].w;
+#pragma unroll
+            for (int c = 0; c < 4; c++)
+                v[e][c] = __shfl_sync(~0u, d[c / 2][8 * g + e / 2 * 4 + e % 2 + c % 2 * 2], source);
+        }
+        if (last) {
+#pragma unroll
+            for (int e = 0; e < 4; e++) add_to_key(sums, row_bytes, key[e], v[e], key[e] >= 0);
+        } else {
+#pragma unroll
+            for (int e = 0; e < 4; e++) add_to_key(sums, row_bytes, key[e], v[e], true);
+        }
     }
 }
 
@@ -249,8 +269,8 @@ FV_DEVICE void run_key_pass(const round_params *p, key_pass_tiles *sh, key_pass_
             if (has_entries(task, b, 0, task.count))
                 load_operands<TYPE>(operands + 2 * b, sh, state, &at, strip, narrow);
 
-        char *sums = (char *)(p->sums.dkv + task.column + 32 * strip + fv_lane() / 4 * 4);
-        uint32_t quad_lane = fv_kept(fv_lane() % 4);
+        char *sums = (char *)(p->sums.dkv + task.column + 32 * strip + fv_lane() % 8 * 4);
+        uint32_t quad_lane = fv_kept(fv_lane() / 8), source = fv_kept(fv_lane() % 8 * 4 + fv_lane() / 8);
         fv_pipe_await(&state->pipe[at.stage], at.use);
         for (int32_t first = 0; first < task.count; first += FV_TILE_ROWS) {
             bool last = first + FV_TILE_ROWS >= task.count;
@@ -273,16 +293,7 @@ FV_DEVICE void run_key_pass(const round_params *p, key_pass_tiles *sh, key_pass_
             fv_wgmma_pin(d[0]);
             fv_wgmma_pin(d[1]);
             leave_stage(state, &at);
-            uint32_t row_bytes = p->sum_row_bytes;
-            /* Only a task's last tile can be short, and tests of each key hold the adds up. */
-            if (last)
-                add_tile<true>(sums, row_bytes, d, keys, narrow ? 0x55u << warp / 2 % 2 : 0xffu);
-            else if (!narrow)
-                add_tile<false>(sums, row_bytes, d, keys, 0xff);
-            else if (warp / 2 % 2)
-                add_tile<false>(sums, row_bytes, d, keys, 0xaa);
-            else
-                add_tile<false>(sums, row_bytes, d, keys, 0x55);
+            add_tile(sums, p->sum_row_bytes, (int)source, d, keys, narrow ? 5u << warp / 2 % 2 : 15u, last);
         }
     }
 }

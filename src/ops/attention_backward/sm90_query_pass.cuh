@@ -63,19 +63,18 @@ FV_DEVICE char *stored_block(const round_params *p, int32_t index) {
     return p->queries.weights + (index - p->queries.first) * p->block_bytes;
 }
 
-/* Stores the weights of the tile before the one just sent. The math warps freed it after writing them. */
-FV_DEVICE void store_weights(query_pass_tiles *sh, char *to) {
-    uint4 *chunks = (uint4 *)to + threadIdx.x;
-#pragma unroll
-    for (int first = 0; first < WEIGHT_TILE_BYTES / FV_CHUNK_BYTES; first += 4 * FV_WARPGROUP) {
-        uint4 held[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            held[i] = ((const uint4 *)sh->weights)[first + i * FV_WARPGROUP + threadIdx.x];
-        if (first) fv_barrier_arrive(STORED, MATH_THREADS);
-#pragma unroll
-        for (int i = 0; i < 4; i++) __stcs(chunks + first + i * FV_WARPGROUP, held[i]);
+/* Stores the weights of the tile that came before the one just sent. The math warps freed it after writing
+ * them. */
+FV_DEVICE void store_weights(const round_params *p, query_pass_tiles *sh, int32_t index,
+                             const fv_tile_note *note) {
+    if (threadIdx.x == 0 && note->live) {
+        fv_fence_async_shared();
+        fv_bulk_store(stored_block(p, index) + RESIDUAL_BYTES + (int64_t)note->tile * WEIGHT_TILE_BYTES,
+                      fv_shared_address(sh->weights), WEIGHT_TILE_BYTES);
+        fv_bulk_commit();
+        fv_bulk_wait_read<0>();
     }
+    fv_barrier_arrive(STORED, MATH_THREADS);
 }
 
 /* Buffers are filled in the order in which the math warps want them: the last row's out comes between q and
@@ -85,9 +84,10 @@ FV_DEVICE void feed_query_pass(const round_params *p, query_pass_tiles *sh, quer
                                const fv_block_queue *queue, int32_t index) {
     const fv_attention_backward_args *a = &p->a;
     uint32_t tile = fv_shared_address(sh->kv), use = 0;
-    int32_t tile_number = 0;
+
     for (int32_t blocks = 0, previous = FV_NO_BLOCK;; blocks++) {
         fv_tile_walk walk;
+
         if (previous != FV_NO_BLOCK) fv_prefetch_heads(&a->out, block_at(p, previous));
         if (index != FV_NO_BLOCK) {
             fv_prefetch_heads(&a->in.q, block_at(p, index));
@@ -101,8 +101,7 @@ FV_DEVICE void feed_query_pass(const round_params *p, query_pass_tiles *sh, quer
         if (previous != FV_NO_BLOCK) {
             fv_send_tile<FV_VALUE_PANELS>(&state->stage, use++, tile,
                                           fv_head_sources(&a->out, block_at(p, previous)));
-            store_weights(sh, stored_block(p, previous) + RESIDUAL_BYTES +
-                                  (int64_t)tile_number * WEIGHT_TILE_BYTES);
+            store_weights(p, sh, previous, &state->stage.note[use % 2]);
         }
         if (index == FV_NO_BLOCK) break;
         fv_gather<0, FV_VALUE_PANELS>(fv_shared_address(sh->dout),
@@ -110,18 +109,13 @@ FV_DEVICE void feed_query_pass(const round_params *p, query_pass_tiles *sh, quer
         fv_pipe_send(&state->heads);
 
         previous = index;
-        tile_number = -1;
+        /* No weights come before a row's first tile. */
+        if (threadIdx.x == 0) state->stage.note[(use + 1) % 2].live = 0;
         do {
-            int32_t earlier = tile_number;
-            tile_number = walk.live ? walk.tile : 0;
             const int32_t keys[2] = {walk.keys[0], walk.keys[1]};
             index = fv_take_tile(&state->stage.note[use % 2], &walk, &a->in, queue, &state->tickets);
             fv_send_tile<D / FV_PANEL_COLUMNS>(&state->stage, use++, tile, fv_key_sources(keys, &a->in.kv));
-            if (earlier < 0)
-                fv_barrier_arrive(STORED, MATH_THREADS);
-            else
-                store_weights(sh, stored_block(p, previous) + RESIDUAL_BYTES +
-                                      (int64_t)earlier * WEIGHT_TILE_BYTES);
+            store_weights(p, sh, previous, &state->stage.note[use % 2]);
         } while (index == FV_SAME_BLOCK);
     }
     fv_pipe_drain();

@@ -14,6 +14,8 @@ enum {
     /* Longer rows are merged and sorted in windows of this many slots. */
     WINDOW_SLOTS = 2048,
     NO_SLOT = 0xffff,
+    /* The sums of 256 columns of this many keys take 16 MiB, which L2 keeps beside the streams through it. */
+    RANGE_KEYS = 16384,
     /* Keys that are this many ranges apart share a list. */
     MAX_RANGES = 64
 };
@@ -51,8 +53,6 @@ struct round_params {
     key_item *items;       /* [ranges][groups] */
     round_counters *counters, *next_counters;
     int32_t windows, groups, group_entries;
-    int32_t range_shift, ranges; /* a key's range is (key >> range_shift) % MAX_RANGES */
-    int32_t key_pass_blocks;     /* thread blocks that start with the key pass */
-    bool slices_together;        /* an item's two wide slices run at the same time */
-    uint32_t sum_row_bytes;
+    int32_t ranges;         /* a key's range is key / RANGE_KEYS % MAX_RANGES */
+    uint32_t sum_row_bytes; /* as a constant, it would cost each add two more instructions */
 };

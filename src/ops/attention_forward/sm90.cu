@@ -14,13 +14,10 @@
 #include "gpu/tile/key_feed.cuh"
 #include "rules/softmax.h"
 
-#ifndef NPARTS
-#define NPARTS 4
-#endif
 enum {
     THREADS = 5 * FV_WARPGROUP,
     STAGES = 2,
-    PARTS = NPARTS,
+    PARTS = 2,
     QUADS = FV_WARPGROUP / 4, /* each has two heads */
     P_OFFSET = FV_VALUE_PANELS * FV_PANEL_BYTES,
     SCORE_BARRIERS = FV_TICKET_BARRIER + 1
@@ -263,7 +260,7 @@ attention_forward_sm90(FV_PARAMS(forward_params) p) {
         fv_pipe_init(&sh->heads, 1, false);
         for (int s = 0; s < STAGES; s++) {
             for (int part = 0; part < PARTS; part++) fv_pipe_init(&sh->stage[s].part[part], 2, part == 0);
-            fv_mbarrier_init(fv_shared_address(&sh->p_full[s]), FV_ARRIVALS(1));
+            fv_mbarrier_init(fv_shared_address(&sh->p_full[s]), FV_WARPGROUP);
         }
     }
     __syncthreads();

@@ -6,6 +6,9 @@
 FV_DEVICE void fv_copy_async(uint32_t to, const void *from, bool live, FV_SITE) {
     emu::copy_async(to, from, 16, live, site);
 }
+FV_DEVICE void fv_copy_async_once(uint32_t to, const void *from, bool live, FV_SITE) {
+    emu::copy_async(to, from, 16, live, site);
+}
 FV_DEVICE void fv_copy_commit() { emu::copy_commit(); }
 template <int PENDING>
 FV_DEVICE void fv_copy_wait() {
