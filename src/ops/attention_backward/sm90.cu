@@ -135,7 +135,7 @@ static schedule plan(const fv_attention_backward_args *a, const fv_device *devic
 
 static const char *refusal(const void *args, const fv_device *) {
     const fv_attention_backward_args *a = (const fv_attention_backward_args *)args;
-    return a->deterministic ? "has no deterministic backward" : fv_key_feed_refusal(&a->in, &a->out);
+    return a->deterministic ? "has no deterministic backward" : fv_key_stage_refusal(&a->in, &a->out);
 }
 
 static size_t workspace(const void *args, const fv_device *device) {

@@ -1,7 +1,7 @@
 /* What the parts of Hopper's backward hand to each other. See sm90.cu. */
 #pragma once
 
-#include "gpu/tile/key_feed.cuh"
+#include "gpu/tile/key_stage.cuh"
 #include "ops/attention_backward/gpu_sums.cuh"
 
 enum {

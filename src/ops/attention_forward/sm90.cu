@@ -1,17 +1,21 @@
 /* Sparse attention forward on Hopper. A thread block stays on its multiprocessor and draws head blocks.
  *
- * Warps     0-3    load q and tiles of 64 keys (key_feed.cuh)
- *           4-11   scores and online softmax, a warpgroup for each stage: one's softmax hides behind the
- * other's product 12-19  out += p * v, 256 columns for each warpgroup; they write a row while the next one
- * starts Shared    q        72 KiB kv[2]   144 KiB  p replaces a tile's ninth panel, which only the scores
- * need staging   8 KiB Barriers  heads, stage[s].part  0-3 -> 4-11; freed by 4-11 and by 12-19 p_full[s] 4-11
- * -> 12-19 and the other stage's warps: p and the softmax's state are written Numerics  float32 sums in a
- * fixed order, so a row's bits depend on that row alone. */
+ * Warps     0-3    load q and tiles of 64 keys (key_stage.cuh)
+ *           4-11   scores and online softmax, a warpgroup for each stage, so that one's softmax runs
+ *                  beside the other's product
+ *           12-19  out += p * v, 256 columns for each warpgroup; they write a row while the next starts
+ * Shared    q        72 KiB
+ *           kv[2]   144 KiB  p replaces a tile's ninth panel, which only the scores need
+ *           staging   8 KiB
+ * Barriers  heads          0-3 -> 4-11, who free it
+ *           stage[s].part  0-3 -> 4-11; freed by 12-19
+ *           p_full[s]      4-11 -> 12-19 and the other stage's warps: p and the softmax's state are written
+ * Numerics  float32 sums in a fixed order, so a row's bits depend on that row alone. */
 #include <float.h>
 
 #include "gpu/ptx/math.cuh"
 #include "gpu/tile/fragment.cuh"
-#include "gpu/tile/key_feed.cuh"
+#include "gpu/tile/key_stage.cuh"
 #include "rules/softmax.h"
 
 enum {
@@ -280,7 +284,7 @@ attention_forward_sm90(FV_PARAMS(forward_params) p) {
 
 static const char *refusal(const void *args, const fv_device *) {
     const fv_attention_forward_args *a = (const fv_attention_forward_args *)args;
-    return fv_key_feed_refusal(&a->in, &a->out);
+    return fv_key_stage_refusal(&a->in, &a->out);
 }
 
 static int64_t head_blocks(const fv_attention_forward_args *a) {

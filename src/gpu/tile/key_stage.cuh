@@ -17,7 +17,7 @@ enum {
     FV_SAME_BLOCK = -2 /* this head block has more tiles */
 };
 
-static inline const char *fv_key_feed_refusal(const fv_attention_inputs *in, const fv_tensor *out) {
+static inline const char *fv_key_stage_refusal(const fv_attention_inputs *in, const fv_tensor *out) {
     bool fits = (in->q.shape[2] == 512 || in->q.shape[2] == 576) && out->shape[2] == FV_VALUE_DIM;
     return fits ? NULL : "needs D 512 or 576, with d_v 512";
 }
