@@ -23,8 +23,9 @@ def assert_near(name, got, truth, bound, *, cancels=False):
     if not got.numel():
         return
     errors = (got.double().view_as(truth.value) - truth.value).norm(dim=-1)
-    # One wait for the GPU, since each costs a time slice when several test processes share it.
-    errors, norms, terms = torch.stack([errors, truth.value.norm(dim=-1), truth.terms]).cpu()
+    by_row = torch.stack([errors, truth.value.norm(dim=-1), truth.terms])
+    # Each wait for the GPU costs a time slice when several test processes share it, so small cases leave it.
+    errors, norms, terms = by_row.cpu() if by_row.numel() < 2**20 else by_row
     assert errors.isfinite().all(), f"{name} is not finite"
     assert not errors[(terms == 0) & (norms == 0)].any(), f"{name} is not zero where nothing adds to it"
 

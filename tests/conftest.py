@@ -72,6 +72,11 @@ def _suits_the_library(item):
     return own or ("backend" in item.fixturenames and item.get_closest_marker("small"))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("card") and not item.get_closest_marker("gpu"):
+        pytest.skip("sized for a GPU")
+
+
 def pytest_collection_modifyitems(items):
     items[:] = filter(_suits_the_library, items)
 

@@ -82,9 +82,9 @@ def indexer_scores(case):
     products = case.q.double() @ case.k.double().T
     factor = case.scale * (1 if case.k_scale is None else case.k_scale.double())
     weights, visible = case.weights.double()[:, None], visible_keys(case)
-    scores = (weights @ products.relu())[:, 0] * factor
-    sizes = case.q.double().square().mean(-1)[:, None] * case.k.double().square().sum(-1)[:, None]
-    terms = (weights.square() * sizes).sum(-1).sqrt() * abs(factor)
+    scores = (weights @ products.relu_())[:, 0] * factor
+    query_sizes = (weights.square() @ case.q.double().square().mean(-1, keepdim=True)).sqrt()[:, 0]
+    terms = query_sizes * case.k.double().norm(dim=-1) * abs(factor)
     return Truth(scores.where(visible, 0)[..., None], terms.where(visible, 0))
 
 

@@ -7,7 +7,7 @@ import cases
 import reference
 from cases import FP8, integers
 from compare import assert_scores, assert_selection
-from marks import params, sanitize, small
+from marks import card, params, sanitize, small
 
 SAMPLE_STRIDE = 47
 
@@ -55,7 +55,13 @@ def test_topk_whatever_the_guess(lib, pattern, T, N, k):
 
 @patterns
 @params(
-    "T,Hi,N,k", [(2, 2, 9000, 300)], [(2100, 2, 20_000, 2048), (1050, 33, 20_000, 512), (3, 33, 400_000, 64)]
+    "T,Hi,N,k",
+    [(2, 2, 9000, 300)],
+    [
+        pytest.param(2100, 2, 20_000, 2048, marks=card),
+        pytest.param(1050, 33, 20_000, 512, marks=card),
+        (3, 33, 400_000, 64),
+    ],
 )
 def test_fused_whatever_the_guess(lib, pattern, T, Hi, N, k):
     check_fused(lib, scaled_keys(lib.home, PATTERNS[pattern](torch.arange(N)), T=T, Hi=Hi), k)
@@ -74,7 +80,7 @@ def test_rows_of_one_block_take_different_paths(lib, Hi):
 
 
 @pytest.mark.parametrize("with_scores", [False, True])
-@params("T,N", [(37, 4000)], [(5000, 30_000)])
+@params("T,N", [(37, 4000)], [pytest.param(5000, 30_000, marks=card)])
 def test_scattered_ranges(lib, T, N, with_scores):
     """A block's rows form several spans with gaps between them, and blocks take more than one item."""
     case = cases.indexer(lib.home, T=T, Hi=3, N=N, dtype=FP8)
