@@ -40,7 +40,7 @@ MUTANTS = {
     ),
     "sm80_dropped_wait": Mutant(
         "src/ops/attention_backward/sm80_dkv.cu",
-        r"fv_copy_wait<0>\(\);",
+        r"fv_copy_wait<.*>\(\);",
         "",
         "test_head_counts[emulated_sm80_on_sm80-32-576]",
         "dkv is not finite",
@@ -55,7 +55,7 @@ MUTANTS = {
     "sm90_row_of_no_tiles": Mutant(
         "src/ops/attention_forward/sm90.cu",
         r"walk = fv_walk_start\([^;]*;",
-        r"\g<0> if (!walk.live) break;",
+        r"\g<0> if (!walk.live) return;",
         "test_empty_rows_among_others[emulated_sm90_on_sm90-16-576]",
         r"deadlock in block \d+:\s+threads 0-\d+ have exited\s+threads \d+-\d+ wait at src/\S+ for mbarrier",
     ),
