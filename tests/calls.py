@@ -75,9 +75,11 @@ class Library:
         ordered = self._ordered(op, fields)
         chosen, size = self.backend.extension.plan(op, *ordered)
         assert chosen == self.backend.name
-        workspace, checks["the workspace"] = self._allocate(
-            size, torch.uint8, lead=3
-        )  # any alignment will do
+        # Any alignment will do.
+        workspace, checks["the workspace"] = self._allocate(size, torch.uint8, lead=3)
+        if not self.guard and (chosen, op) == ("sm90", "attention_backward"):
+            # initcheck does not see bulk stores, which write p and ds. A read before one gives NaN instead.
+            workspace.copy_(torch.full((size,), _junk(torch.uint8), dtype=torch.uint8))
         self.backend.extension.run(op, workspace, *ordered)
 
         if self.guard:
