@@ -74,6 +74,18 @@ def _check(contender: Contender, device: torch.device) -> Measurement:
     return Measurement(peak_bytes=peak, scratch_bytes=peak - kept, error=error, note=contender.note)
 
 
+def _require_working(device: torch.device, culprit: str) -> None:
+    """After a kernel faults, CUDA refuses all further work in the process."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise SystemExit(
+                f"{culprit} left the GPU unusable, so the run ends here. The earlier cases are saved, and "
+                f"--peer or --case can leave this one out. {error}"
+            ) from None
+
+
 def run_case(case: Case, device: torch.device, peers: Collection[str], repeats: int) -> Result:
     torch.manual_seed(0)
     workload = _WORKLOADS[case.op](case, device)
@@ -94,6 +106,7 @@ def run_case(case: Case, device: torch.device, peers: Collection[str], repeats: 
         except NotApplicableError:
             continue
         except Exception as error:  # a peer may raise anything, and must not end the run
+            _require_working(device, name)
             measurements[name] = Measurement(failure=" ".join(f"{type(error).__name__}: {error}".split()))
 
     timer = measure.gpu_seconds if device.type == "cuda" else measure.wall_seconds
