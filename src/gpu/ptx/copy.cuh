@@ -19,6 +19,9 @@ FV_DEVICE void fv_copy_async_once(uint32_t to, const void *from, bool live) {
                  : "memory");
 }
 
+/* Asks for a line of global memory to be brought into L2. */
+FV_DEVICE void fv_prefetch(const void *line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 FV_DEVICE void fv_copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /* Waits until at most PENDING of this thread's committed groups are in flight. */

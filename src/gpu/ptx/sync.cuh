@@ -3,18 +3,13 @@
 
 #include "gpu/ptx/launch.cuh"
 
-/* Named barriers 1 to 15; __syncthreads uses 0. `threads` counts those that arrive and those that wait. */
+/* Named barriers 1 to 15; __syncthreads uses 0. `threads` counts those that arrive and those that wait.
+ * Unlike __syncthreads, one for the whole block may be reached at different places in the code. */
 FV_DEVICE void fv_barrier_sync(int id, int threads) {
     asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 FV_DEVICE void fv_barrier_arrive(int id, int threads) {
     asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-/* For a barrier of the whole block that warps reach at different places in the code, which bar.sync forbids.
- */
-FV_DEVICE void fv_barrier_meet(int id, int threads) {
-    asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 /* ---- Hopper only ---- */

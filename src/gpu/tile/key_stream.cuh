@@ -17,6 +17,7 @@ enum { FV_LEAST_WINDOW = 512, FV_MOST_WINDOW = FV_WINDOW_BATCH * FV_PADDED_THREA
  * `spare` bytes more for the kernel. */
 struct fv_stream_layout {
     uint32_t stages, window; /* the window's slots are a power of two */
+    uint32_t resident;       /* blocks on the whole chip, at the largest DIM */
     uint32_t window_offset, spare_offset, bytes;
 };
 
@@ -25,7 +26,8 @@ static fv_stream_layout fv_stream_lay_out(const fv_device *device, uint32_t spar
     constexpr uint32_t LEAST = sizeof(Own) + 2 * sizeof(fv_padded<DIM>) + FV_LEAST_WINDOW * sizeof(int32_t);
     static_assert(LEAST <= FV_LEAST_SHARED_BYTES, "must fit every chip");
     uint32_t room = device->shared_bytes;
-    fv_stream_layout layout = {LEAST + sizeof(fv_padded<DIM>) + spare <= room ? 3u : 2u, FV_MOST_WINDOW};
+    fv_stream_layout layout = {LEAST + sizeof(fv_padded<DIM>) + spare <= room ? 3u : 2u, FV_MOST_WINDOW,
+                               (uint32_t)device->processors};
     layout.window_offset = sizeof(Own) + layout.stages * sizeof(fv_padded<DIM>);
     if (layout.stages == 2) spare = 0;
     while (layout.window_offset + layout.window * sizeof(int32_t) + spare > room) layout.window /= 2;
@@ -112,7 +114,7 @@ FV_DEVICE bool fv_stream_lags(const fv_key_stream<DIM> *s) {
 FV_DEVICE void fv_stream_meet() {
     fv_copy_commit();
     fv_copy_wait<0>();
-    fv_barrier_meet(1, FV_PADDED_THREADS);
+    fv_barrier_sync(1, FV_PADDED_THREADS);
 }
 
 template <int DIM>

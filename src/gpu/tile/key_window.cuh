@@ -1,7 +1,7 @@
 /* Reads a run of a row's keys into shared memory, which keeps global loads out of a kernel's loop. */
 #pragma once
 
-#include "gpu/ptx/launch.cuh"
+#include "gpu/ptx/copy.cuh"
 #include "rules/slots.h"
 
 enum { FV_WINDOW_BATCH = 8 }; /* the most slots for each thread */
@@ -38,4 +38,12 @@ FV_DEVICE void fv_read_keys(int32_t *keys, int slots, const fv_attention_inputs 
 /* A bit for each of 32 slots that is live. */
 FV_DEVICE uint32_t fv_live_slots(const int32_t *keys) {
     return __ballot_sync(~0u, keys[threadIdx.x % 32] != FV_DEAD);
+}
+
+/* Brings a row's first ids into L2. */
+FV_DEVICE void fv_prefetch_ids(const fv_tensor *indices, int64_t token) {
+    int slot = (int)threadIdx.x * FV_WINDOW_BATCH;
+    if (token < indices->shape[0] && slot < indices->shape[1])
+        fv_prefetch((const char *)indices->data + (token * indices->stride[0] + slot * indices->stride[1]) *
+                                                      fv_dtype_bytes(indices->dtype));
 }

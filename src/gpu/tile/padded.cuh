@@ -56,6 +56,15 @@ FV_DEVICE void fv_padded_load_heads(fv_padded<WIDTH> *tile, const fv_tensor *t, 
         fv_plan_row_copy(tile, fv_head_row(t, token, present ? head : 0), present ? (int)t->shape[2] : 0));
 }
 
+/* Brings them into L2, if the token exists. */
+FV_DEVICE void fv_padded_prefetch_heads(const fv_tensor *t, int64_t token, int first_head) {
+    int head = first_head + fv_own_row();
+    if (token >= t->shape[0] || head >= t->shape[1]) return;
+#pragma unroll 1
+    for (int column = 64 * fv_gather_chunk(); column < t->shape[2]; column += 8 * 64)
+        fv_prefetch(fv_head_row(t, token, head) + column);
+}
+
 /* Writes 32 heads of a contiguous [T,H,columns] tensor, within the columns [begin, end). */
 template <int WIDTH>
 FV_DEVICE void fv_padded_store_heads(const fv_padded<WIDTH> *tile, const fv_tensor *t, int64_t token,

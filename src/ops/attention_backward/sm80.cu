@@ -12,7 +12,7 @@ FV_KERNEL(32, 1) add_sink_terms(FV_PARAMS(fv_sm80_chunk) chunk) {
 }
 
 /* The first chunk, which is as large as any. */
-static fv_sm80_chunk lay_out(const fv_attention_backward_args *a, fv_arena *arena) {
+static fv_sm80_chunk lay_out(const fv_attention_backward_args *a, const fv_device *device, fv_arena *arena) {
     fv_sm80_chunk chunk = {*a};
     int64_t heads = a->in.q.shape[1];
     chunk.bands = (int32_t)fv_ceil_div(heads, FV_RECORD_HEADS);
@@ -21,8 +21,10 @@ static fv_sm80_chunk lay_out(const fv_attention_backward_args *a, fv_arena *aren
     int64_t term_bytes = heads * (int64_t)sizeof(float);
     /* Rounding to the workspace's alignment counts against the limit too. */
     size_t fit = a->scratch_limit / (record_bytes + 2 * term_bytes + 5 * (int64_t)FV_WORK_ALIGNMENT);
-    int64_t tokens = a->in.q.shape[0], chunks = fv_ceil_div(tokens, fv_max((int64_t)fit, 1));
-    chunk.tokens = (int32_t)fv_ceil_div(tokens, fv_max(chunks, 1));
+    int64_t tokens = a->in.q.shape[0], most = fv_min(fv_max((int64_t)fit, 1), tokens);
+    /* Chunks of about one size, in whole waves of blocks where that fits. */
+    int64_t even = tokens ? fv_ceil_div(tokens, fv_ceil_div(tokens, most)) : 0;
+    chunk.tokens = (int32_t)fv_min(fv_round_up(even, device->processors), most);
     chunk.records = (fv_record *)fv_arena_take(arena, chunk.tokens * record_bytes);
     chunk.residuals = (float *)fv_arena_take(arena, chunk.tokens * term_bytes);
     chunk.sink_terms = (float *)fv_arena_take(arena, chunk.tokens * term_bytes);
@@ -30,16 +32,16 @@ static fv_sm80_chunk lay_out(const fv_attention_backward_args *a, fv_arena *aren
     return chunk;
 }
 
-static size_t workspace(const void *args, const fv_device *) {
+static size_t workspace(const void *args, const fv_device *device) {
     fv_arena arena = {};
-    lay_out((const fv_attention_backward_args *)args, &arena);
+    lay_out((const fv_attention_backward_args *)args, device, &arena);
     return arena.used;
 }
 
 static fv_status run(const void *args, const fv_call *call) {
     const auto *a = (const fv_attention_backward_args *)args;
     fv_arena arena = {call->work, 0};
-    fv_sm80_chunk chunk = lay_out(a, &arena);
+    fv_sm80_chunk chunk = lay_out(a, &call->device, &arena);
     int64_t tokens = a->in.q.shape[0];
     FV_TRY(fv_start_gradient_sums(a, &chunk.sums, call));
     for (; chunk.first_token < tokens; chunk.first_token += chunk.tokens) {

@@ -18,12 +18,11 @@
 #include "ops/attention_backward/sm80.cuh"
 
 enum {
-    STAGES = 3,
     WARPS = 4,
     THREADS = 32 * WARPS,
     COLUMNS = 32,
     SLOTS = FV_RECORD_SLOTS,
-    WINDOW_SLOTS = FV_WINDOW_BATCH * THREADS
+    WINDOW_SLOTS = 64 * SLOTS /* a tile for each bit of a mask */
 };
 
 /* Each segment loads q and dout again, so it should have this many tiles. */
@@ -38,7 +37,7 @@ struct dkv_params {
 
 template <int BANDS>
 struct dkv_shared {
-    alignas(16) fv_record records[STAGES][BANDS];
+    alignas(16) fv_record records[2][BANDS];
     alignas(16) int32_t keys[WINDOW_SLOTS];
     uint32_t live[WINDOW_SLOTS / SLOTS];            /* a bit for each slot */
     alignas(16) float rows[WARPS][16][COLUMNS + 4]; /* padded against bank conflicts */
@@ -132,29 +131,37 @@ FV_DEVICE void scatter(const float (&sums)[4][4], float (*rows)[COLUMNS + 4], co
 /* Reads the keys of the slots from `begin` on, and gives a bit for each tile with a slot that is this
  * block's. */
 template <int BANDS>
-FV_DEVICE uint32_t open_window(dkv_shared<BANDS> *shared, const dkv_params *p, int token, int begin,
+FV_DEVICE uint64_t open_window(dkv_shared<BANDS> *shared, const dkv_params *p, int token, int begin,
                                int end) {
-    static_assert(WINDOW_SLOTS / SLOTS == 32, "a lane looks at each tile");
+    constexpr int BATCH_SLOTS = FV_WINDOW_BATCH * THREADS;
+    int slots = min(end - begin, (int)WINDOW_SLOTS);
     __syncthreads();
-    fv_read_keys<THREADS>(shared->keys, WINDOW_SLOTS, &p->chunk.args.in, token, begin, end);
+#pragma unroll 1
+    for (int first = 0; first < slots; first += BATCH_SLOTS) {
+        fv_read_keys<THREADS>(&shared->keys[first], BATCH_SLOTS, &p->chunk.args.in, token, begin + first,
+                              end);
 #pragma unroll
-    for (uint32_t first = 0; first < WINDOW_SLOTS; first += THREADS) {
-        int32_t key = shared->keys[first + threadIdx.x]; /* this thread wrote it */
-        bool own = key != FV_DEAD &&
-                   (!p->classes || ((uint32_t)key >> p->class_shift) % p->classes == blockIdx.x / p->parts);
-        uint32_t live = __ballot_sync(~0u, own);
-        if (fv_lane() == 0) shared->live[(first + threadIdx.x) / SLOTS] = live;
+        for (int j = 0; j < FV_WINDOW_BATCH; j++) {
+            uint32_t slot = first + j * THREADS + threadIdx.x;
+            int32_t key = shared->keys[slot]; /* this thread wrote it */
+            bool own = key != FV_DEAD && (!p->classes || ((uint32_t)key >> p->class_shift) % p->classes ==
+                                                             blockIdx.x / p->parts);
+            uint32_t live = __ballot_sync(~0u, own);
+            if (fv_lane() == 0) shared->live[slot / SLOTS] = live;
+        }
     }
     __syncthreads();
-    return __ballot_sync(~0u, shared->live[fv_lane()] != 0);
+    auto any = [=](int tile) { return __ballot_sync(~0u, tile * SLOTS < slots && shared->live[tile]); };
+    uint32_t low = any(fv_lane());
+    return (uint64_t)any(32 + fv_lane()) << 32 | low;
 }
 
 /* Starts to load the records of the first of `tiles`, if there is one, and gives the others. */
 template <int BANDS>
-FV_DEVICE uint32_t fetch(fv_record (&to)[BANDS], const fv_record *window, int bands, uint32_t tiles) {
+FV_DEVICE uint64_t fetch(fv_record (&to)[BANDS], const fv_record *window, int bands, uint64_t tiles) {
     static_assert(sizeof(fv_record) == 16 * THREADS, "a thread copies one chunk of each");
     if (tiles) {
-        const fv_record *from = window + (__ffs((int)tiles) - 1) * bands;
+        const fv_record *from = window + (__ffsll((long long)tiles) - 1) * bands;
 #pragma unroll
         for (int band = 0; band < BANDS; band++)
             if (band < bands)
@@ -169,12 +176,10 @@ template <int TYPE, int BANDS>
 FV_DEVICE void add_window(const dkv_params *p, int token, int begin, int end, int warp) {
     auto *shared = (dkv_shared<BANDS> *)fv_shared_memory();
     const fv_sm80_chunk *chunk = &p->chunk;
-    uint32_t tiles = open_window(shared, p, token, begin, end), unfetched = tiles;
+    uint64_t tiles = open_window(shared, p, token, begin, end);
     if (!tiles) return;
     const fv_record *window = fv_records_of(chunk, token, begin / SLOTS);
-#pragma unroll
-    for (int stage = 0; stage < STAGES - 1; stage++)
-        unfetched = fetch(shared->records[stage], window, chunk->bands, unfetched);
+    uint64_t unfetched = fetch(shared->records[0], window, chunk->bands, tiles);
 
     const fv_tensor *queries = &chunk->args.in.q;
     int first_column = ((int)(blockIdx.x % p->parts) * WARPS + warp) * COLUMNS, dim = (int)queries->shape[2];
@@ -190,14 +195,14 @@ FV_DEVICE void add_window(const dkv_params *p, int token, int begin, int end, in
 
     float *column = first_column + fv_lane() < dim ? chunk->sums.dkv + first_column + fv_lane() : NULL;
     for (uint32_t step = 0; tiles; step++, tiles &= tiles - 1) {
-        int tile = __ffs((int)tiles) - 1;
+        int tile = __ffsll((long long)tiles) - 1;
         uint32_t live = shared->live[tile];
-        fv_copy_wait<STAGES - 2>();
+        fv_copy_wait<0>();
         __syncthreads();
-        unfetched = fetch(shared->records[(step + STAGES - 1) % STAGES], window, chunk->bands, unfetched);
+        unfetched = fetch(shared->records[(step + 1) % 2], window, chunk->bands, unfetched);
         if (first_column >= dim) continue;
 
-        const fv_record *records = shared->records[step % STAGES];
+        const fv_record *records = shared->records[step % 2];
 #pragma unroll 1
         for (int half = 0; half < 2; half++, live >>= 16) {
             if (!(live & 0xffff)) continue;

@@ -17,6 +17,7 @@
 
 enum { HEADS = 2 * FV_RECORD_HEADS };
 
+/* What one warp leaves for others of its group. */
 union mailbox {
     struct {
         float4 s[32], dp[32];
@@ -204,9 +205,6 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
         if (MEAN_DIM) posts[quarter].posted.p[lane] = make_uint2(p_pairs[0], p_pairs[1]);
         fv_stream_midway(&stream);
 
-        uint32_t keys = tile + fv_square_offset(PITCH) + 32 * quarter;
-        add_keys<TYPE, DIM, false>(dq, posts, keys);
-        if (MEAN_DIM) add_keys<TYPE, DIM, true>(mean, posts, keys + 128 * FIRST_MEAN);
         fv_record *record = fv_records_of(&p.chunk, token, (uint32_t)stream.slot / FV_RECORD_SLOTS) +
                             2 * head_block + stream.group;
 #pragma unroll
@@ -216,6 +214,9 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
             __stcs(&record->ds[quarter / 2].pairs[i][quarter % 2][lane], ds_pairs[i]);
             __stcs(&record->p[quarter / 2].pairs[i][quarter % 2][lane], p_pairs[i]);
         }
+        uint32_t keys = tile + fv_square_offset(PITCH) + 32 * quarter;
+        add_keys<TYPE, DIM, false>(dq, posts, keys);
+        if (MEAN_DIM) add_keys<TYPE, DIM, true>(mean, posts, keys + 128 * FIRST_MEAN);
     }
 
     __syncthreads();
@@ -228,6 +229,14 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
     }
     fv_copy_wait<0>();
     __syncthreads();
+    /* For the block that is likely to take this one's place. */
+    uint32_t next = blockIdx.x + p.layout.resident, next_token = p.chunk.first_token + next / p.head_blocks,
+             next_head = next % p.head_blocks * HEADS;
+    fv_padded_prefetch_heads(&a->in.q, next_token, next_head);
+    fv_padded_prefetch_heads(&a->dout, next_token, next_head);
+    fv_padded_prefetch_heads(&a->out, next_token, next_head);
+    fv_prefetch_ids(&a->in.indices, next_token);
+
     float unboost = 1.0f / boost;
 #pragma unroll
     for (int i = 0; i < 2; i++) {

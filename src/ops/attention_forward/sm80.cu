@@ -172,6 +172,12 @@ attention_forward_sm80(FV_PARAMS(forward_params) p) {
                               tile + fv_square_offset(PITCH) + 2 * own_column);
     }
 
+    /* For the block that is likely to take this one's place. */
+    uint32_t next = blockIdx.x + p.layout.resident, next_token = next / (p.head_blocks * p.column_blocks);
+    for (int i = 0; i < 2; i++)
+        fv_padded_prefetch_heads(&in->q, next_token, next % p.head_blocks * HEADS + i * FV_PADDED_ROWS);
+    fv_prefetch_ids(&in->indices, next_token);
+
     float sum = fv_quad_sum(state.sum);
     float lse = sum == 0.0f ? -INFINITY : (state.reference + log2f(sum)) * FV_LN_2;
     int head = first_head + own_head, heads = (int)in->q.shape[1];

@@ -101,11 +101,12 @@ FV_KERNEL(THREADS, 1) loads(FV_PARAMS(params) p) {
     fv_copy_commit();
     fv_copy_wait<0>();
     __syncthreads();
-    fv_copy_async(base + 4096 + 16 * threadIdx.x, p.in + x % 512 * 4, true);
+    fv_copy_async_once(base + 4096 + 16 * threadIdx.x, p.in + x % 512 * 4, true);
     fv_copy_arrive(barrier);
     fv_mbarrier_wait(barrier, 0);
     if (threadIdx.x == 0) {
         fv_mbarrier_arrive_expect(barrier, 1040);
+        fv_prefetch(p.in);
         fv_bulk_prefetch(p.in, 1040);
         fv_bulk_load(base + 8208, p.in + 12, 1040, barrier);
     } else {
@@ -150,7 +151,7 @@ FV_KERNEL(THREADS, 1) named_barriers(FV_PARAMS(params) p) {
         shared_words()[threadIdx.x] += shared_words()[threadIdx.x - 32];
     }
     if (warp < 3) fv_barrier_arrive(warp + 1, 64);
-    fv_barrier_meet(4, THREADS);
+
     dump_shared(p);
 }
 

@@ -8,8 +8,6 @@ FV_DEVICE void fv_barrier_arrive(int id, int threads, FV_SITE) {
     emu::barrier(id, threads, false, false, site);
 }
 
-FV_DEVICE void fv_barrier_meet(int id, int threads, FV_SITE) { fv_barrier_sync(id, threads, site); }
-
 FV_DEVICE void fv_mbarrier_init(uint32_t barrier, int arrivals, FV_SITE) {
     emu::mbarrier_init(barrier, arrivals, site);
 }
