@@ -1,52 +1,91 @@
 #include "ops/attention_backward/gpu_sums.cuh"
 
-enum { THREADS = 256, VECTOR = 8, HALF_INFINITY = 0x7c00 };
+#include "rules/slots.h"
+#include "rules/softmax.h"
+
+enum { THREADS = 256, WARPS = THREADS / 32, VECTOR = 8 };
 
 fv_gradient_sums fv_take_gradient_sums(fv_arena *arena, const fv_attention_backward_args *a) {
-    size_t before = arena->used;
     fv_gradient_sums sums;
     sums.dkv = (float *)fv_arena_take(arena, fv_element_count(&a->dkv) * (int64_t)sizeof(float));
-    sums.dout_peak = (uint32_t *)fv_arena_take(arena, sizeof(uint32_t));
-    sums.bytes = arena->used - before;
+    sums.peak = (uint32_t *)fv_arena_take(arena, sizeof(uint32_t));
     return sums;
 }
 
 struct peak_params {
-    fv_tensor dout;
+    fv_attention_backward_args a;
+    uint32_t *key_peaks; /* [N] the bits of each key's largest value */
     uint32_t *peak;
 };
 
-/* A warp reads a row. Magnitudes in float16 are ordered like their bits. */
-FV_KERNEL(THREADS, 1) find_dout_peak(FV_PARAMS(peak_params) p) {
-    int64_t heads = p.dout.shape[1], rows = p.dout.shape[0] * heads,
-            warps = (int64_t)gridDim.x * (THREADS / 32);
-    uint32_t peak = 0;
-    for (int64_t row = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / 32; row < rows; row += warps) {
-        const uint16_t *values =
-            (const uint16_t *)p.dout.data + row / heads * p.dout.stride[0] + row % heads * p.dout.stride[1];
-        for (int64_t column = threadIdx.x % 32 * VECTOR; column < p.dout.shape[2]; column += 32 * VECTOR) {
-            uint4 loaded = *(const uint4 *)(values + column);
-            const uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+/* Floats that are not negative are ordered like their bits. A NaN or an infinity counts as 0. */
+FV_DEVICE uint32_t peak_bits(float x) { return x < INFINITY ? __float_as_uint(x) : 0; }
+
+/* A warp finds the sum (x) and the largest (y) of a float16 row's magnitudes. */
+FV_DEVICE float2 measure_row(const fv_tensor *t, int64_t offset, int64_t columns) {
+    float sum = 0, largest = 0;
+    for (int64_t column = threadIdx.x % 32 * (int64_t)VECTOR; column < columns;
+         column += 32 * (int64_t)VECTOR) {
+        uint4 loaded = *(const uint4 *)((const uint16_t *)t->data + offset + column);
+        const uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
 #pragma unroll
-            for (int e = 0; e < VECTOR; e++) {
-                uint32_t magnitude = pairs[e / 2] >> e % 2 * 16 & 0x7fff;
-                if (magnitude < HALF_INFINITY) peak = max(peak, magnitude);
-            }
+        for (int e = 0; e < 4; e++) {
+            float2 v = fv_unpack<FV_FLOAT16>(pairs[e] & 0x7fff7fffu);
+            sum += v.x + v.y;
+            largest = fmaxf(largest, fmaxf(v.x, v.y));
         }
     }
+    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    return make_float2(sum, __uint_as_float(__reduce_max_sync(~0u, peak_bits(largest))));
+}
+
+FV_KERNEL(THREADS, 1) find_key_peaks(FV_PARAMS(peak_params) p) {
+    const fv_tensor *kv = &p.a.in.kv;
+    int64_t key = (int64_t)blockIdx.x * WARPS + threadIdx.x / 32;
+    if (key >= kv->shape[0]) return;
+    float largest = measure_row(kv, key * kv->stride[0], p.a.out.shape[2]).y;
+    if (threadIdx.x % 32 == 0) p.key_peaks[key] = __float_as_uint(largest);
+}
+
+/* A block takes a token. No p is above the keys' share of the softmax, and no |dp - delta| above twice the
+ * sum of |dout| times the largest value of a live key. Dead slots and empty rows do not count. */
+FV_KERNEL(THREADS, 1) find_peak(FV_PARAMS(peak_params) p) {
+    const fv_attention_backward_args *a = &p.a;
+    uint32_t *warp_peaks = (uint32_t *)fv_shared_memory(), peak = 0;
+    int64_t token = blockIdx.x;
+    int32_t length = fv_row_length(&a->in.lengths, token, a->in.indices.shape[1]);
+    for (int32_t slot = (int32_t)threadIdx.x; slot < length; slot += THREADS) {
+        int32_t key = fv_slot_key(&a->in, token, slot, length);
+        if (key != FV_DEAD) peak = max(peak, p.key_peaks[key]);
+    }
     peak = __reduce_max_sync(~0u, peak);
+    if (threadIdx.x % 32 == 0) warp_peaks[threadIdx.x / 32] = peak;
+    __syncthreads();
+    float value = __uint_as_float(__reduce_max_sync(~0u, warp_peaks[threadIdx.x % WARPS]));
+
+    peak = 0;
+    for (int64_t head = threadIdx.x / 32; head < a->dout.shape[1]; head += WARPS) {
+        float lse = ((const float *)a->lse.data)[token * a->lse.stride[0] + head * a->lse.stride[1]];
+        float share = fv_softmax_shares(lse, fv_load_float_or(&a->in.sink, head, -INFINITY)).keys;
+        float dout =
+            measure_row(&a->dout, token * a->dout.stride[0] + head * a->dout.stride[1], a->dout.shape[2]).x;
+        peak = max(peak, peak_bits(share * fmaxf(1.0f, 2 * fabsf(a->in.scale) * dout * value)));
+    }
     if (threadIdx.x % 32 == 0) atomicMax(p.peak, peak);
 }
 
 fv_status fv_start_gradient_sums(const fv_attention_backward_args *a, const fv_gradient_sums *sums,
                                  const fv_call *call) {
-    FV_TRY(fv_gpu_zero(sums->dkv, sums->bytes, call));
+    if (a->dout.dtype == FV_FLOAT16) {
+        /* The keys' peaks borrow the sums before those are cleared. */
+        peak_params p = {*a, (uint32_t *)sums->dkv, sums->peak};
+        FV_TRY(fv_gpu_zero(sums->peak, sizeof *sums->peak, call));
+        FV_TRY(fv_launch(find_key_peaks, fv_ceil_div(a->in.kv.shape[0], WARPS), THREADS, 0, call, p));
+        FV_TRY(fv_launch(find_peak, a->dout.shape[0], THREADS, WARPS * sizeof(uint32_t), call, p));
+    }
     if (fv_present(&a->d_sink))
         FV_TRY(fv_gpu_zero(a->d_sink.data, (size_t)a->d_sink.shape[0] * sizeof(float), call));
-    if (a->dout.dtype != FV_FLOAT16) return FV_OK;
-    int64_t blocks = fv_ceil_div(a->dout.shape[0] * a->dout.shape[1], THREADS / 32);
-    return fv_launch(find_dout_peak, fv_min(blocks, 8 * (int64_t)call->device.processors), THREADS, 0, call,
-                     peak_params{a->dout, sums->dout_peak});
+    return fv_gpu_zero(sums->dkv, (size_t)fv_element_count(&a->dkv) * sizeof(float), call);
 }
 
 struct finish_params {
