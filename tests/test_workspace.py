@@ -54,4 +54,7 @@ def test_attention_needs_two_copies_of_dkv_and_the_scratch(lib, T, N, H, K, limi
     assert lib.workspace_bytes("attention_forward", **forward) < 256 * MiB
     sinks = {"sink": meta(torch.float32, H), "d_sink": meta(torch.float32, H)}
     backward = forward | sinks | {"dout": out, "dq": q, "dkv": kv, "scratch_limit": limit}
-    assert lib.workspace_bytes("attention_backward", **backward) <= 2 * 4 * kv.numel() + (limit or 2 * GiB)
+    bound = 2 * 4 * kv.numel() + (limit or 2 * GiB)
+    assert lib.workspace_bytes("attention_backward", **backward) <= bound
+    backward["dout"] = meta(torch.bfloat16).expand_as(out)  # the gradient of out.sum()
+    assert lib.workspace_bytes("attention_backward", **backward) <= bound

@@ -54,8 +54,31 @@ static fv_status choose_impl(const fv_op *op, prepared *p) {
                    device->name, device->capability / 10, device->capability % 10);
 }
 
+/* A tensor less the repeats of its broadcast rows, such as the gradient of a sum has. */
+static fv_tensor distinct_rows(const fv_tensor *t) {
+    fv_tensor rows = *t;
+    for (int axis = 0; axis < t->ndim - 1; axis++)
+        if (t->stride[axis] == 0) rows.shape[axis] = 1;
+    return rows;
+}
+
 static void *take_copy(fv_arena *arena, const fv_tensor *t) {
-    return fv_arena_take(arena, fv_element_count(t) * fv_dtype_bytes(t->dtype));
+    fv_tensor rows = distinct_rows(t);
+    return fv_arena_take(arena, fv_element_count(&rows) * fv_dtype_bytes(t->dtype));
+}
+
+/* Replaces an input by a copy with dense rows. */
+static fv_status copy_input(fv_tensor *t, void *to, const fv_call *call) {
+    fv_tensor rows = distinct_rows(t);
+    if (t->device == FV_CPU)
+        fv_cpu_copy(&rows, to);
+    else
+        FV_TRY(fv_gpu_copy(&rows, to, call));
+    fv_tensor copy = fv_contiguous(to, (fv_dtype)t->dtype, t->device, t->ndim, rows.shape);
+    t->data = to;
+    for (int axis = 0; axis < t->ndim; axis++)
+        t->stride[axis] = rows.shape[axis] == t->shape[axis] ? copy.stride[axis] : 0;
+    return FV_OK;
 }
 
 static fv_status prepare(const fv_op *op, const void *args, prepared *p) {
@@ -72,15 +95,8 @@ static fv_status prepare(const fv_op *op, const void *args, prepared *p) {
 
 static fv_status copy_and_run(prepared *p, char *work) {
     fv_arena arena = {work ? work + (-(uintptr_t)work & (FV_WORK_ALIGNMENT - 1)) : NULL, 0};
-    for (int i = 0; i < p->check.copy_count; i++) {
-        fv_tensor *t = p->check.copies[i];
-        void *copy = take_copy(&arena, t);
-        if (t->device == FV_CPU)
-            fv_cpu_copy(t, copy);
-        else
-            FV_TRY(fv_gpu_copy(t, copy, &p->call));
-        *t = fv_contiguous(copy, (fv_dtype)t->dtype, t->device, t->ndim, t->shape);
-    }
+    for (int i = 0; i < p->check.copy_count; i++)
+        FV_TRY(copy_input(p->check.copies[i], take_copy(&arena, p->check.copies[i]), &p->call));
     p->call.work = fv_arena_take(&arena, 0);
     return p->impl->run(&p->args, &p->call);
 }
