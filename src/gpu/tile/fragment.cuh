@@ -24,12 +24,6 @@ FV_DEVICE float fv_quad_max(float x) {
     return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
-template <int COUNT>
-FV_DEVICE void fv_fill(float (&d)[COUNT], float value) {
-#pragma unroll
-    for (int e = 0; e < COUNT; e++) d[e] = value;
-}
-
 /* Puts `value` in each column whose bit in `live` is clear. */
 FV_DEVICE void fv_mask_columns(float (&d)[32], uint64_t live, float value) {
     if (live == ~0ull) return;

@@ -7,7 +7,7 @@
  *     entries      merges the keys of each two blocks; sorts them by range   sm90_entries.cuh
  *     key pass     dkv, one range of keys at a time                          sm90_key_pass.cuh
  *
- * The first is bound by the tensor cores and the last by the path to L2, so one kernel, a round, runs a
+ * The first needs the tensor cores and the last the path to L2, so one kernel, a round, runs a
  * chunk's key pass beside the next chunk's query pass. Each thread block starts with one and then helps with
  * the other. None waits for another. */
 #include "ops/attention_backward/sm90_entries.cuh"
@@ -106,14 +106,15 @@ static schedule plan(const fv_attention_backward_args *a, const fv_device *devic
     p->block_bytes = RESIDUAL_BYTES + tiles * WEIGHT_TILE_BYTES;
     p->windows = (int32_t)fv_ceil_div(slots, WINDOW_SLOTS);
     p->ranges = (int32_t)fv_clamp(fv_ceil_div(a->in.kv.shape[0], RANGE_KEYS), 1, MAX_RANGES);
+    int64_t lists = (int64_t)RANGE_LISTS * p->ranges;
     p->group_entries =
-        (int32_t)fv_round_up(2 * fv_min(slots, WINDOW_SLOTS) + (FV_TILE_ROWS - 1) * p->ranges, FV_TILE_ROWS);
+        (int32_t)fv_round_up(2 * fv_min(slots, WINDOW_SLOTS) + (FV_TILE_ROWS - 1) * lists, FV_TILE_ROWS);
     p->sum_row_bytes = (uint32_t)(a->in.q.shape[2] * sizeof(float));
     s.blocks = (int32_t)(a->in.q.shape[0] * fv_blocks_per_token(a->in.q.shape[1]));
 
     /* A pair has lists, and weights in each of two chunks. The margin covers the counters and alignment. */
     int64_t list_bytes = p->group_entries * (int64_t)sizeof(int32_t);
-    size_t pair_bytes = 4 * p->block_bytes + p->windows * (2 * list_bytes + p->ranges * sizeof(key_item)),
+    size_t pair_bytes = 4 * p->block_bytes + p->windows * (2 * list_bytes + lists * sizeof(key_item)),
            margin = 4096;
     int64_t pairs = a->scratch_limit > margin ? (int64_t)((a->scratch_limit - margin) / pair_bytes) : 0;
     pairs = fv_min(
@@ -126,7 +127,7 @@ static schedule plan(const fv_attention_backward_args *a, const fv_device *devic
     p->next_counters = (round_counters *)fv_arena_take(arena, sizeof(round_counters));
     p->entry_keys = (int32_t *)fv_arena_take(arena, pairs * p->windows * list_bytes);
     p->entry_slots = (uint32_t *)fv_arena_take(arena, pairs * p->windows * list_bytes);
-    p->items = (key_item *)fv_arena_take(arena, pairs * p->windows * p->ranges * (int64_t)sizeof(key_item));
+    p->items = (key_item *)fv_arena_take(arena, pairs * p->windows * lists * (int64_t)sizeof(key_item));
     for (int i = 0; i < 2; i++)
         s.weights[i] = (char *)fv_arena_take(
             arena, fv_clamp(s.blocks - i * s.chunk_blocks, 0, s.chunk_blocks) * p->block_bytes);

@@ -2,7 +2,10 @@
  * both name into one entry, and sorts the entries by range.
  *
  * Within a range come first the keys of the first block alone, then the common ones, then the second block's,
- * so that most tiles of a pair with little in common need only one block's products. */
+ * so that most tiles of a pair with little in common need only one block's products.
+ *
+ * In a tile of both blocks' entries, each block's q and dout are multiplied by zeros for the other's keys. So
+ * where either holds a NaN or an infinity, the two get separate lists. */
 #pragma once
 
 #include "ops/attention_backward/sm90_round.cuh"
@@ -23,8 +26,9 @@ struct entries_shared {
     int32_t keys[WINDOW_SLOTS];      /* the first block's */
     uint32_t chain[WINDOW_SLOTS];    /* its next slot with the same hash */
     uint32_t partner[WINDOW_SLOTS];  /* the second block's slot that was merged with it */
-    int32_t counts[MAX_RANGES][KINDS];
-    int32_t range_counts[MAX_RANGES];
+    int32_t counts[RANGE_LISTS * MAX_RANGES][KINDS];
+    int32_t list_counts[RANGE_LISTS * MAX_RANGES];
+    int32_t apart;
 };
 
 FV_DEVICE uint32_t *head_of(entries_shared *sh, int32_t key) {
@@ -34,23 +38,25 @@ FV_DEVICE uint32_t *head_of(entries_shared *sh, int32_t key) {
 FV_DEVICE int32_t padded(int32_t count) { return (count + FV_TILE_ROWS - 1) / FV_TILE_ROWS * FV_TILE_ROWS; }
 
 FV_DEVICE int32_t *bucket_of(entries_shared *sh, int32_t key, int kind) {
-    return &sh->counts[(uint32_t)key / RANGE_KEYS % MAX_RANGES][kind];
+    int list =
+        (int)((uint32_t)key / RANGE_KEYS % MAX_RANGES * RANGE_LISTS) + (sh->apart && kind == SECOND_ONLY);
+    return &sh->counts[list][kind];
 }
 
-/* Turns a range's counts into places in the group's list, and posts its item. */
-FV_DEVICE void place_range(const round_params *p, entries_shared *sh, int range) {
-    int32_t *counts = sh->counts[range], first = 0;
-    for (int r = 0; r < range; r++) first += padded(sh->range_counts[r]);
+/* Turns a list's counts into places among the group's entries, and posts its item. */
+FV_DEVICE void place_list(const round_params *p, entries_shared *sh, int list) {
+    int32_t *counts = sh->counts[list], first = 0, range = list / RANGE_LISTS;
+    for (int n = 0; n < list; n++) first += padded(sh->list_counts[n]);
     key_item item = {(int32_t)blockIdx.x,
                      first,
-                     (int16_t)sh->range_counts[range],
+                     (int16_t)sh->list_counts[list],
                      (int16_t)(counts[FIRST_ONLY] + counts[COMMON]),
                      (int16_t)counts[FIRST_ONLY],
                      0};
     counts[FIRST_ONLY] = first;
     counts[COMMON] = first + item.second_start;
     counts[SECOND_ONLY] = first + item.first_end;
-    if (item.count) p->items[(int64_t)range * p->groups + atomicAdd(&p->counters->items[range], 1)] = item;
+    if (item.count) range_items(p, range)[atomicAdd(&p->counters->items[range], 1)] = item;
 }
 
 FV_DEVICE void write_entry(const round_params *p, int32_t place, int32_t key, uint32_t first_slot,
@@ -60,12 +66,21 @@ FV_DEVICE void write_entry(const round_params *p, int32_t place, int32_t key, ui
     p->entry_slots[at] = second_slot << 16 | first_slot;
 }
 
+/* Whether a pair's head has a finite residual, which anything else in its inputs would spoil. */
+FV_DEVICE bool is_finite_head(const round_params *p, int pair, int head) {
+    int block = 2 * pair + head / FV_TILE_ROWS;
+    if (block >= p->keys.count) return true;
+    fv_tensor residuals = {p->keys.weights + block * p->block_bytes, p->a.in.q.dtype};
+    return fabsf(fv_load_float(&residuals, head % FV_TILE_ROWS)) < INFINITY;
+}
+
 FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
     entries_shared *sh = (entries_shared *)fv_shared_memory();
     const fv_attention_inputs *in = &p.a.in;
     int thread = (int)threadIdx.x, pair = (int)blockIdx.x / p.windows, window = (int)blockIdx.x % p.windows;
 
     for (int i = thread; i < 1 << TABLE_BITS; i += ENTRY_THREADS) sh->table[i] = NO_SLOT;
+    if (thread == 0) sh->apart = 0;
     __syncthreads();
 
     int32_t keys[2][SLOTS_PER_THREAD];
@@ -85,12 +100,14 @@ FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
         sh->partner[slot] = NO_SLOT;
         if (keys[0][i] >= 0) sh->chain[slot] = atomicExch(head_of(sh, keys[0][i]), (uint32_t)slot);
     }
-    if (thread < MAX_RANGES * KINDS) sh->counts[thread / KINDS][thread % KINDS] = 0;
+    int lists = RANGE_LISTS * p.ranges;
+    if (thread < lists * KINDS) sh->counts[thread / KINDS][thread % KINDS] = 0;
+    if (thread < 2 * FV_TILE_ROWS && !is_finite_head(&p, pair, thread)) atomicOr(&sh->apart, 1);
     __syncthreads();
 
 #pragma unroll
     for (int i = 0; i < SLOTS_PER_THREAD; i++) {
-        if (keys[1][i] < 0) continue;
+        if (keys[1][i] < 0 || sh->apart) continue;
         uint32_t twin = *head_of(sh, keys[1][i]);
         for (int probe = 1; probe < MAX_PROBES && twin != NO_SLOT && sh->keys[twin] != keys[1][i]; probe++)
             twin = sh->chain[twin];
@@ -110,17 +127,17 @@ FV_KERNEL(ENTRY_THREADS, 2) list_key_entries(FV_PARAMS(round_params) p) {
         ranks[b][i] = atomicAdd(buckets[b][i], 1);
     }
     __syncthreads();
-    if (thread < p.ranges)
-        sh->range_counts[thread] =
+    if (thread < lists)
+        sh->list_counts[thread] =
             sh->counts[thread][FIRST_ONLY] + sh->counts[thread][COMMON] + sh->counts[thread][SECOND_ONLY];
     __syncthreads();
-    if (thread < p.ranges) place_range(&p, sh, thread);
+    if (thread < lists) place_list(&p, sh, thread);
     __syncthreads();
 
-    for (int range = thread / FV_TILE_ROWS; range < p.ranges; range += ENTRY_THREADS / FV_TILE_ROWS) {
-        int32_t count = sh->range_counts[range], place = count + thread % FV_TILE_ROWS;
+    for (int list = thread / FV_TILE_ROWS; list < lists; list += ENTRY_THREADS / FV_TILE_ROWS) {
+        int32_t count = sh->list_counts[list], place = count + thread % FV_TILE_ROWS;
         if (place < padded(count))
-            write_entry(&p, sh->counts[range][FIRST_ONLY] + place, FV_DEAD, NO_SLOT, NO_SLOT);
+            write_entry(&p, sh->counts[list][FIRST_ONLY] + place, FV_DEAD, NO_SLOT, NO_SLOT);
     }
 #pragma unroll
     for (int e = 0; e < 2 * SLOTS_PER_THREAD; e++) {

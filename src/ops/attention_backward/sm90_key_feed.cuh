@@ -139,7 +139,7 @@ FV_DEVICE void feed_key_pass(const round_params *p, key_pass_tiles *sh, key_pass
             int slice = (ticket >= items) + (ticket >= 2 * items), item = ticket - slice * items;
             /* Where all the sums fit in L2, an item's two wide slices run together and share its weights. */
             if (p->a.dkv.shape[0] <= RANGE_KEYS / 2 && slice < 2) slice = ticket % 2, item = ticket / 2;
-            key_item task = uniform_task(p->items[(int64_t)range * p->groups + item]);
+            key_item task = uniform_task(range_items(p, range)[item]);
             task.column = (int16_t)(slice * SLICE_COLUMNS);
             send_task(p, fv_shared_address(sh), state, &at, task);
         }

@@ -16,8 +16,10 @@ enum {
     NO_SLOT = 0xffff,
     /* The sums of 256 columns of this many keys take 16 MiB, which L2 keeps beside the streams through it. */
     RANGE_KEYS = 16384,
-    /* Keys that are this many ranges apart share a list. */
-    MAX_RANGES = 64
+    /* Keys that are this many ranges apart count as one. */
+    MAX_RANGES = 64,
+    /* A group has one item in a range, or one for each of its blocks. */
+    RANGE_LISTS = 2
 };
 
 /* An entry is a key that one or both head blocks of a pair attend to, and the slot of the window that names
@@ -50,9 +52,13 @@ struct round_params {
     int64_t block_bytes;   /* of a head block's weights */
     int32_t *entry_keys;   /* [groups][group_entries] */
     uint32_t *entry_slots; /* the same: the first block's in the low half, NO_SLOT for none */
-    key_item *items;       /* [ranges][groups] */
+    key_item *items;       /* [ranges][RANGE_LISTS * groups] */
     round_counters *counters, *next_counters;
     int32_t windows, groups, group_entries;
     int32_t ranges;         /* a key's range is key / RANGE_KEYS % MAX_RANGES */
     uint32_t sum_row_bytes; /* as a constant, it would cost each add two more instructions */
 };
+
+FV_DEVICE key_item *range_items(const round_params *p, int range) {
+    return p->items + (int64_t)range * RANGE_LISTS * p->groups;
+}

@@ -1,10 +1,12 @@
 /* The indexer's scorer, Hopper. A block owns 16 queries, or 8 above 32 heads.
  *
- * Warps     four equal warpgroups, each with a quarter of the queries. One multiplies 64 keys by
- * its queries' heads, waits, and sums over heads, while the other three keep the tensor cores busy. Heads are
- * laid out so that a thread's columns all belong to one query. Shared    q     up to 128 KiB  the columns of
- * each warpgroup keys         64 KiB  a ring of tiles, which all warpgroups read sums         33 KiB  a step
- * of keys for each query; also the selector's bins Barriers  full[s]              tile s has landed
+ * Warps     four equal warpgroups, each with a quarter of the queries. One multiplies 64 keys by its
+ *           queries' heads, waits, and sums over heads, while the other three keep the tensor cores busy.
+ *           Heads are laid out so that a thread's columns all belong to one query.
+ * Shared    q     up to 128 KiB  the columns of each warpgroup
+ *           keys         64 KiB  a ring of tiles, which all warpgroups read
+ *           sums         33 KiB  a step of keys for each query; also the selector's bins
+ * Barriers  full[s]              tile s has landed
  *           readers[s]           a counter: the last of the 16 warps to finish with tile s refills it. So no
  *                                warp is set aside for loads, and each of the 16 has 128 registers.
  *           named 1-4            a warpgroup's sums are written, or have been read
