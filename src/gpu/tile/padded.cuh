@@ -65,16 +65,17 @@ FV_DEVICE void fv_padded_prefetch_heads(const fv_tensor *t, int64_t token, int f
         fv_prefetch(fv_head_row(t, token, head) + column);
 }
 
-/* Writes 32 heads of a contiguous [T,H,columns] tensor, within the columns [begin, end). */
+/* Eight threads write a row of the tile to a contiguous [T,H,columns] tensor, within the columns [begin,
+ * end). */
 template <int WIDTH>
-FV_DEVICE void fv_padded_store_heads(const fv_padded<WIDTH> *tile, const fv_tensor *t, int64_t token,
-                                     int first_head, int begin, int end) {
-    int head = first_head + fv_own_row(), columns = (int)t->shape[2];
+FV_DEVICE void fv_padded_store_row(const fv_padded<WIDTH> *tile, int tile_row, const fv_tensor *t,
+                                   int64_t token, int first_head, int begin, int end) {
+    int head = first_head + tile_row, columns = (int)t->shape[2];
     if (head >= t->shape[1]) return;
     uint16_t *row = (uint16_t *)t->data + (token * t->shape[1] + head) * columns;
 #pragma unroll 4
     for (int column = begin + 8 * fv_gather_chunk(); column < min(columns, end); column += 64)
-        *(uint4 *)&row[column] = *(const uint4 *)&tile->bytes[fv_own_row() * tile->PITCH + 2 * column];
+        *(uint4 *)&row[column] = *(const uint4 *)&tile->bytes[tile_row * tile->PITCH + 2 * column];
 }
 
 /* A lane's offset for loading 16 rows by 16 columns as the a operand of fv_mma. With a transposing load,

@@ -262,7 +262,7 @@ attention_dq_sm80(FV_PARAMS(dq_params) p) {
         }
     }
     __syncthreads();
-    fv_padded_store_heads(&stages[0], &a->dq, token, first_head, 0, DIM);
+    fv_padded_store_row(&stages[0], fv_own_row(), &a->dq, token, first_head, 0, DIM);
 }
 
 template <int DIM, int VALUE_DIM, int MEAN_DIM>

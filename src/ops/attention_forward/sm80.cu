@@ -197,9 +197,10 @@ attention_forward_sm80(FV_PARAMS(forward_params) p) {
             *(uint32_t *)&own_out[8 * i * PITCH + 16 * j] =
                 fv_pack<TYPE>(o[i / 2][j][i % 2 * 2], o[i / 2][j][i % 2 * 2 + 1]);
     __syncthreads();
-    for (int i = 0; i < 2; i++)
-        fv_padded_store_heads(&stages[i], &p.args.out, token, first_head + i * FV_PADDED_ROWS,
-                              second_columns ? COLUMNS : 0, second_columns ? DIM : COLUMNS);
+    /* Each group writes out the heads that it summed. */
+    for (int row = fv_own_row() % 16; row < FV_PADDED_ROWS; row += 16)
+        fv_padded_store_row(&stages[group], row, &p.args.out, token, first_head + group * FV_PADDED_ROWS,
+                            second_columns ? COLUMNS : 0, second_columns ? DIM : COLUMNS);
 }
 
 template <int DIM>
