@@ -39,16 +39,6 @@ static void check_bulk(uint32_t bytes, Site site) {
     if (bytes % 16) fail(site, "a bulk copy of %u bytes, which is no multiple of 16", bytes);
 }
 
-void bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, Site site) {
-    check_bulk(bytes, site);
-    find_mbarrier(*self->block, barrier, site);
-    Copy copy = start_load(to, from, bytes, 16, true, site);
-    self->block->landings.push_back({barrier, [=, block = self->block] {
-                                         land(copy);
-                                         signal_mbarrier(*block, barrier, 0, -(int64_t)bytes, site);
-                                     }});
-}
-
 void tile_load(uint32_t to, const char *from, int64_t stride, int rows, int64_t live_rows, uint32_t barrier,
                Site site) {
     uint32_t bytes = 128 * rows;
@@ -65,22 +55,18 @@ void tile_load(uint32_t to, const char *from, int64_t stride, int rows, int64_t 
     self->block->landings.push_back({barrier, land_tile});
 }
 
-void bulk_store(void *to, uint32_t from, uint32_t bytes, bool add, Site site) {
+void bulk_store(void *to, uint32_t from, uint32_t bytes, Site site) {
     check_bulk(bytes, site);
     check_global(to, 16, site);
     const char *source = shared_at(from, bytes, 16, site);
-    self->stores.items.push_back({(char *)to, source, {source, source + bytes}, add, site});
+    self->stores.items.push_back({(char *)to, source, {source, source + bytes}, site});
 }
 
 static void finish_store(const Store &store) {
     size_t bytes = store.seen.size();
     if (!std::equal(store.seen.begin(), store.seen.end(), store.from))
         fail(store.site, "this bulk store's source changed while it was in flight");
-    if (store.add)
-        for (size_t i = 0; i < bytes / sizeof(float); i++)
-            ((float *)store.to)[i] += ((const float *)store.from)[i];
-    else
-        memcpy(store.to, store.from, bytes);
+    memcpy(store.to, store.from, bytes);
 }
 
 void bulk_commit() { self->stores.commit(); }

@@ -47,7 +47,7 @@ struct Store {
     char *to;
     const char *from;
     std::vector<char> seen; /* the source, when the store was issued */
-    bool add;
+
     Site site;
 };
 

@@ -37,29 +37,15 @@ FV_DEVICE void fv_copy_arrive(uint32_t barrier) {
 
 /* ---- Hopper only. Bulk addresses and sizes are multiples of 16. ---- */
 
-FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(barrier)
-        : "memory");
-}
-
 FV_DEVICE void fv_bulk_store(void *to, uint32_t from, uint32_t bytes) {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
                  "r"(bytes)
                  : "memory");
 }
 
-/* Adds floats to global memory atomically. */
-FV_DEVICE void fv_bulk_add(float *to, uint32_t from, uint32_t bytes) {
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-                 "r"(from), "r"(bytes)
-                 : "memory");
-}
-
 FV_DEVICE void fv_bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/* Waits until all but PENDING of this thread's committed stores and adds have read their shared memory. */
+/* Waits until all but PENDING of this thread's committed stores have read their shared memory. */
 template <int PENDING>
 FV_DEVICE void fv_bulk_wait_read() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");

@@ -54,10 +54,9 @@ static const struct {
          fv_mbarrier_wait(barrier(), 0);
      }},
     {"lacks 0 of 1 arrivals and 16 bytes",
-     [](params p) {
+     [](params) {
          make_barrier(1);
-         if (threadIdx.x == 0)
-             fv_mbarrier_arrive_expect(barrier(), 48), fv_bulk_load(base(), p.memory, 32, barrier());
+         if (threadIdx.x == 0) fv_mbarrier_arrive_expect(barrier(), 16);
          fv_mbarrier_wait(barrier(), 0);
      }},
     {"no mbarrier has been set up", [](params) { fv_mbarrier_arrive(barrier()); }},

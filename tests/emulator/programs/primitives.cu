@@ -90,7 +90,7 @@ move_matrices(FV_PARAMS(params) p) {
     dump_shared(p);
 }
 
-/* The second group of copies lands through an mbarrier, and the bulk copy through its next phase. */
+/* The second group of copies lands through an mbarrier, and plain stores are announced in its next phase. */
 FV_KERNEL(THREADS, 1) loads(FV_PARAMS(params) p) {
     uint32_t base = stage(p), barrier = base + BYTES, x = p.in[threadIdx.x];
     if (threadIdx.x == 0) fv_mbarrier_init(barrier, THREADS);
@@ -104,14 +104,11 @@ FV_KERNEL(THREADS, 1) loads(FV_PARAMS(params) p) {
     fv_copy_async_once(base + 4096 + 16 * threadIdx.x, p.in + x % 512 * 4, true);
     fv_copy_arrive(barrier);
     fv_mbarrier_wait(barrier, 0);
-    if (threadIdx.x == 0) {
-        fv_mbarrier_arrive_expect(barrier, 1040);
-        fv_prefetch(p.in);
-        fv_bulk_prefetch(p.in, 1040);
-        fv_bulk_load(base + 8208, p.in + 12, 1040, barrier);
-    } else {
-        fv_mbarrier_arrive(barrier);
-    }
+    fv_prefetch(p.in);
+    fv_bulk_prefetch(p.in, 1040);
+    if (threadIdx.x < 65)
+        memcpy(shared_words() + 2052 + (size_t)4 * threadIdx.x, p.in + 12 + (size_t)4 * threadIdx.x, 16);
+    fv_mbarrier_arrive(barrier);
     fv_mbarrier_wait(barrier, 1);
     dump_shared(p);
 }
@@ -136,7 +133,7 @@ FV_KERNEL(THREADS, 1) stores(FV_PARAMS(params) p) {
     for (int i = 0; i < 4; i++) values[i] = (float)(x >> 8 * i & 255);
     fv_fence_async_shared();
     fv_bulk_store(own_output(p) + 64, base + 4096 + 48 * threadIdx.x, 48);
-    fv_bulk_add(out + x % 4 * 4, base + 16 * threadIdx.x, 16);
+    fv_add4(out + x % 4 * 4, values[0], values[1], values[2], values[3]);
     fv_bulk_commit();
     fv_add4(out + 16 + x % 3 * 4, values[0], values[1], values[2], values[3], x % 5 != 0);
     fv_bulk_wait_read<0>();

@@ -19,14 +19,8 @@ FV_DEVICE void fv_copy_wait() {
 }
 FV_DEVICE void fv_copy_arrive(uint32_t barrier, FV_SITE) { emu::copy_arrive(barrier, site); }
 
-FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, FV_SITE) {
-    emu::bulk_load(to, from, bytes, barrier, site);
-}
 FV_DEVICE void fv_bulk_store(void *to, uint32_t from, uint32_t bytes, FV_SITE) {
-    emu::bulk_store(to, from, bytes, false, site);
-}
-FV_DEVICE void fv_bulk_add(float *to, uint32_t from, uint32_t bytes, FV_SITE) {
-    emu::bulk_store(to, from, bytes, true, site);
+    emu::bulk_store(to, from, bytes, site);
 }
 FV_DEVICE void fv_bulk_commit() { emu::bulk_commit(); }
 template <int PENDING>
