@@ -187,6 +187,13 @@ def test_logits_far_from_zero(lib, shift, dtype):
     check(lib, case)
 
 
+@small
+@pytest.mark.parametrize("D", [512, 576])
+def test_a_sharp_softmax(lib, D):
+    case = cases.attention(lib.home, H=16, D=D, N=400, K=256)
+    check(lib, case.replace(q=case.q * 40))
+
+
 @params("order", ["rising"], ["falling", "random"])
 def test_logits_far_from_each_other(lib, order):
     """The running maximum moves at every tile, or never."""
@@ -208,7 +215,7 @@ def test_sinks_far_from_zero(lib):
     check(lib, case)
 
 
-@params("mean", [2.0], [0.5, 1.0])
+@params("mean", [2.0, 8.0], [0.5, 1.0])
 @pytest.mark.parametrize(("D", "sink"), [(576, False), (576, True), (512, False)])
 def test_keys_that_share_a_mean(lib, mean, D, sink):
     case = cases.attention(lib.home, H=16, D=D, N=400, K=256, sink=sink)

@@ -125,6 +125,15 @@ def test_autocast_inside_a_graph(device):
     assert_attention({"out": out.detach(), **gradients(wide)}, case)
 
 
+def test_an_offset_given_as_a_number(device):
+    compiled = torch.compile(foveal.key_ranges, fullgraph=True, backend="aot_eager")
+    for first in (3, 5, 6):  # the second call makes it symbolic
+        assert compiled(2, seqlen_k=9, q_causal_offsets=first, device=device).ends.tolist() == [
+            first + 1,
+            first + 2,
+        ]
+
+
 def test_meta_tensors_give_shapes():
     case = trainable(cases.attention("meta"))
     out, lse = attend(case, return_lse=True)

@@ -71,6 +71,7 @@ MISTAKES = {
     ],
     "key_ranges": [
         ({"seqlen_q": 3}, "seqlen_q must divide T = 8, got 3"),
+        ({"cu_seqlens_q": i32(3), "seqlen_q": 4}, "or seqlen_q and seqlen_k, got some of each"),
         ({"ratio": 0}, "ratio must be from 1 to *, got 0"),
         ({"cu_seqlens_q": i32(3), "ratio": 4}, "must be given together, got only cu_seqlens_q"),
         ({"q_causal_offsets": i32(1)}, "q_causal_offsets needs seqlen_k or cu_seqlens_k, got neither"),
@@ -114,6 +115,7 @@ def test_compiled(function, changes, message, dynamic):
         ({"q": None}, TypeError, "q must be a Tensor, got NoneType"),
         ({"indices": [[0]]}, TypeError, "indices must be a Tensor, got list"),
         ({"lengths": [1]}, TypeError, "lengths must be a Tensor, got list"),
+        ({"scale": torch.nn.Parameter(torch.ones(()))}, TypeError, "scale must be a number, got a Tensor"),
         ({"scale": "1"}, RuntimeError, "type 'Optional[float]' for argument 'scale' but * type 'str'"),
         ({"kv": bf16(9, 576).to("meta")}, ValueError, "kv must be on the CPU or a CUDA GPU, got meta"),
         ({"kv": bf16(9, 576).to_sparse()}, ValueError, "kv must be a dense tensor *, got torch.sparse_coo"),
@@ -122,6 +124,13 @@ def test_compiled(function, changes, message, dynamic):
 def test_not_a_plain_tensor(changes, error, message):
     with pytest.raises(error, match=pattern(message)):
         foveal.sparse_attention(**valid_call("sparse_attention", "cpu") | changes)
+
+
+def test_a_tensor_for_a_scale_is_refused_under_compile_too():
+    torch.compiler.reset()
+    compiled = torch.compile(foveal.sparse_attention, backend="aot_eager")
+    with pytest.raises(TypeError, match="scale must be a number, got a Tensor"):
+        compiled(**valid_call("sparse_attention", "cpu") | {"scale": torch.ones((), requires_grad=True)})
 
 
 @card

@@ -41,7 +41,7 @@ def test_a_wheel_built_from_the_sdist_installs_and_runs(tmp_path):
     for module in ("build", "scikit_build_core"):
         pytest.importorskip(module, reason="needed to build a wheel without a network")
     build = [sys.executable, "-m", "build", "--no-isolation", "--config-setting=cmake.define.FOVEAL_CUDA=OFF"]
-    run(*build, "--outdir", tmp_path, ROOT)
+    run(*build, "--outdir", tmp_path, ROOT, CMAKE_ARGS="")  # which would override the setting
     (wheel,) = tmp_path.glob("foveal-*-cp310-abi3-*.whl")
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)

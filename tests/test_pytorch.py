@@ -5,8 +5,10 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
@@ -85,6 +87,56 @@ def test_second_derivatives_are_an_error(device):
             (dq.sum() + case.q.sum()).backward()
 
 
+@pytest.mark.parametrize("function", [attend, lambda c: torch.ops.foveal.sparse_attention(**c.inputs())[0]])
+def test_transforms_raise_and_do_not_drop_the_derivative(function):
+    case = cases.attention("cpu")
+
+    def of_q(q):
+        return function(case.replace(q=q))
+
+    def dual():
+        with forward_ad.dual_level():
+            of_q(forward_ad.make_dual(case.q, case.q))
+
+    for transformed in (
+        lambda: torch.func.jvp(of_q, (case.q,), (case.q,)),
+        lambda: torch.func.grad(lambda q: of_q(q).sum())(case.q),
+        dual,
+    ):
+        with pytest.raises(NotImplementedError, match="sparse_attention does not support"):
+            transformed()
+
+
+def test_vmap_keeps_the_gradient():
+    case = cases.attention("cpu")
+
+    def in_two_samples(c):
+        sample = partial(foveal.sparse_attention, sink=c.sink)
+        return torch.vmap(sample, (0, None, 0))(
+            c.q.unflatten(0, (2, 2)), c.kv, c.indices.unflatten(0, (2, 2))
+        ).flatten(0, 1)
+
+    assert_attention(train(case, in_two_samples), case)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+def test_a_trace_made_without_gradients_has_them():
+    case = cases.attention("cpu", sink=False)
+    with torch.no_grad():
+        traced = torch.jit.trace(
+            lambda *inputs: foveal.sparse_attention(*inputs), (case.q, case.kv, case.indices)
+        )
+    assert_attention(train(case, lambda c: traced(c.q, c.kv, c.indices)), case)
+
+
+def test_numpy_numbers():
+    case = cases.attention("cpu").replace(scale=np.float32(0.03125))
+    got = train(case, partial(attend, scratch_limit=np.int64(10_000)))
+    assert_attention(got, case.replace(scale=0.03125))
+    assert foveal.key_ranges(np.int64(2), seqlen_k=9, q_causal_offsets=np.int64(3)).ends.tolist() == [4, 5]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients(device, mode):
     case = trainable(cases.attention(device))
@@ -133,6 +185,11 @@ def test_key_ranges(device):
     assert ranges(9, cu_seqlens_q=cu) == reference.key_ranges(9, [0, 3, 8], [0, 3, 8])
     assert ranges(4, seqlen_q=2, causal=False, device=device) == ([0, 0, 2, 2], [2, 2, 4, 4])
     assert ranges(4, seqlen_q=2, seqlen_k=6, q_causal_offsets=offsets) == ([0, 0, 6, 6], [5, 6, 7, 8])
+    assert ranges(4, seqlen_q=2, seqlen_k=6, q_causal_offsets=3, device=device) == (
+        [0, 0, 6, 6],
+        [4, 5, 10, 11],
+    )
+    assert ranges(8, cu_seqlens_q=cu, cu_seqlens_k=cu, q_causal_offsets=1)[1] == [2, 3, 3, 5, 6, 7, 8, 8]
     want = reference.key_ranges(8, [0, 3, 8], [0, 6, 16], [4, 0], ratio=2)
     assert ranges(8, cu_seqlens_q=cu, cu_seqlens_k=2 * cu, q_causal_offsets=offsets, ratio=2) == want
 

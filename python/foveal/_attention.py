@@ -1,13 +1,16 @@
 """Sparse attention and its gradient."""
 
 import warnings
+from numbers import Integral
 from typing import Any, Literal, NoReturn, overload
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _C
 from ._registry import Run, autocast, composite, kernel, require_range
+from ._shortcut import intercepted
 
 _DEFAULT_D_V = 512
 _INPUTS = "Tensor q, Tensor kv, Tensor indices, Tensor? lengths, Tensor? sink, float? scale"
@@ -113,6 +116,10 @@ class SparseAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
+    def jvp(_ctx: Any, *_tangents: Tensor | None) -> NoReturn:
+        raise NotImplementedError("foveal.sparse_attention does not support forward-mode differentiation")
+
+    @staticmethod
     def backward(ctx: Any, dout: Tensor | None, _dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if dout is None:
             return (None,) * 6
@@ -135,10 +142,15 @@ def _attend(
     d_v: int | None = None,
     scratch_limit: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if scratch_limit is not None and (not isinstance(scratch_limit, int) or not 0 <= scratch_limit < 2**63):
+    if scratch_limit is not None and not (isinstance(scratch_limit, Integral) and 0 <= scratch_limit < 2**63):
         raise ValueError(f"scratch_limit must be a number of bytes, got {scratch_limit!r}")
+    if torch._C._are_functorch_transforms_active():  # their wrappers hide that a gradient is needed
+        raise NotImplementedError(
+            "foveal.sparse_attention does not support torch.func's transforms, other than vmap"
+        )
     q, kv = autocast(q, kv)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(q, kv, sink):
+    backward_mode = torch.is_grad_enabled() and torch._C._any_requires_grad(q, kv, sink)
+    if backward_mode or forward_ad._current_level >= 0:
         out, lse = SparseAttention.apply(q, kv, sink, indices, lengths, (scale, d_v, scratch_limit))
     else:
         out, lse = _forward(q, kv, indices, lengths, sink, scale, d_v)
@@ -215,7 +227,7 @@ def sparse_attention(
     Returns:
         out [T, H, d_v] in q's type, or (out, lse).
     """
-    # A graph keeps the operator whole. Eager code saves a pass through the dispatcher by calling its body.
-    attend = _attend_operator if torch.compiler.is_compiling() else _attend
+    # Graphs and vmap need the operator whole. Other calls save a pass through the dispatcher.
+    attend = _attend_operator if intercepted() else _attend
     out, lse = attend(q, kv, indices, lengths, sink, scale, d_v, scratch_limit)
     return (out, lse) if return_lse else out

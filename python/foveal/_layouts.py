@@ -1,5 +1,6 @@
 """Turns batches and packed documents into the key ranges and global ids that the operators take."""
 
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,10 @@ def _key_ranges(
     if cu_seqlens_q is None and cu_seqlens_k is None:
         seqlen_q = tokens if seqlen_q is None else seqlen_q
         seqlen_k = seqlen_q // ratio if seqlen_k is None else seqlen_k
+    elif seqlen_q is not None or seqlen_k is not None:
+        raise ValueError(
+            "give either cu_seqlens_q and cu_seqlens_k, or seqlen_q and seqlen_k, got some of each"
+        )
     elif cu_seqlens_k is None and ratio == 1:
         cu_seqlens_k = cu_seqlens_q
 
@@ -72,7 +77,7 @@ def key_ranges(
     seqlen_k: int | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
-    q_causal_offsets: Tensor | None = None,
+    q_causal_offsets: Tensor | int | None = None,
     ratio: int = 1,
     causal: bool = True,
     device: torch.device | str | int | None = None,
@@ -88,7 +93,7 @@ def key_ranges(
         seqlen_k: The keys in each sample. seqlen_q // ratio by default.
         cu_seqlens_q: [B + 1], where each packed segment's queries start. Replaces the two sizes above.
         cu_seqlens_k: [B + 1], the same for its keys. At ratio 1 it defaults to `cu_seqlens_q`.
-        q_causal_offsets: [B], the position of each segment's first query. 0 by default.
+        q_causal_offsets: [B] or one number, the position of each segment's first query. 0 by default.
         ratio: Tokens for each key.
         causal: If false, a query sees all of its segment's keys.
         device: That of the tensors given by default, or else PyTorch's default device.
@@ -96,6 +101,13 @@ def key_ranges(
     tables = (cu_seqlens_q, cu_seqlens_k, q_causal_offsets)
     given = [table for table in tables if isinstance(table, Tensor)]
     like = given[0] if given and device is None else torch.empty(0, device=device)
+    if isinstance(q_causal_offsets, Integral | torch.SymInt):
+        if isinstance(cu_seqlens_q, Tensor):
+            segments = cu_seqlens_q.numel() - 1
+        else:
+            segments = tokens // seqlen_q if seqlen_q else 1
+        offsets = like.new_full((max(segments, 0),), q_causal_offsets, dtype=torch.int64)
+        tables = (cu_seqlens_q, cu_seqlens_k, offsets)
     return KeyRanges(*_key_ranges(tokens, *tables, seqlen_q, seqlen_k, ratio, causal, like))
 
 

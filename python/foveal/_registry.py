@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _native
-from ._shortcut import with_shortcut
+from ._shortcut import with_shortcut, with_type_checks
 
 # A kernel's first argument: `_C.run`, or `_native.check` when the tensors hold no data.
 Run = Callable[..., None]
@@ -41,7 +41,7 @@ def composite(schema: str, function: Operator) -> Operator:
     """Makes an operator of a function that calls other operators, and takes its gradient from them."""
     name, operator = _define(schema)
     _library.impl(name, function, "CompositeImplicitAutograd")
-    return operator
+    return with_type_checks(operator)
 
 
 def require_range(name: str, value: int, low: int, high: int) -> None:

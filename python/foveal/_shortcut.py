@@ -33,35 +33,53 @@ _PLAIN_TYPES: dict[str, set[type]] = {
 }
 
 
+def intercepted() -> bool:
+    """Whether a compiler, tracer, dispatch mode or function transform handles this thread's calls."""
+    return is_compiling() or bool(_dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS)
+
+
 def _plain_types(schema_type: Any) -> frozenset[type]:
     if isinstance(schema_type, torch.OptionalType):
         return _plain_types(schema_type.getElementType()) | {type(None)}
     return frozenset(_PLAIN_TYPES[str(schema_type)])
 
 
+def _argument_types(operator: Any) -> dict[str, frozenset[type]]:
+    return {argument.name: _plain_types(argument.type) for argument in operator._schema.arguments}
+
+
+def with_type_checks(operator: Any) -> Callable[..., Any]:
+    """Refuses what the dispatcher lets through: None for a tensor, and a tensor for a float."""
+    expected = [
+        (name, torch.Tensor in types, type(None) in types, float in types)
+        for name, types in _argument_types(operator).items()
+    ]
+
+    def call(*arguments: object) -> Any:
+        for (name, tensor, optional, number), value in zip(expected, arguments, strict=True):
+            if tensor and not isinstance(value, torch.Tensor) and not (optional and value is None):
+                raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
+            if number and isinstance(value, torch.Tensor):
+                raise TypeError(
+                    f"{name} must be a number, got a Tensor; to learn it, multiply it into an input"
+                )
+        return operator(*arguments)
+
+    return call
+
+
 def with_shortcut(operator: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
     """`operator`, as a function that calls its kernel `compute` directly where it may."""
-    types = tuple(_plain_types(argument.type) for argument in operator._schema.arguments)
-    names = [argument.name for argument in operator._schema.arguments]
-    # The dispatcher would pass None for a required tensor on to the kernel.
-    tensors = [(i, names[i], type(None) in plain) for i, plain in enumerate(types) if torch.Tensor in plain]
-
-    def dispatch(arguments: tuple[object, ...]) -> Any:
-        for position, name, optional in tensors:
-            value = arguments[position]
-            if not isinstance(value, torch.Tensor) and not (optional and value is None):
-                raise TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
-        return operator(*arguments)
+    types, dispatch = tuple(_argument_types(operator).values()), with_type_checks(operator)
 
     def call(*arguments: object) -> Any:
         if (
-            is_compiling()
+            intercepted()
             or _is_torch_function_mode_enabled()
             or _profiler_enabled()
-            or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
             or not _C.plain(types, arguments)
         ):
-            return dispatch(arguments)
+            return dispatch(*arguments)
         return compute(*arguments)
 
     return call
