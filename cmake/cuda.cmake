@@ -1,7 +1,5 @@
 # The GPU back ends. Files named sm90*.cu are built for Hopper alone, and all others for every listed chip.
 set(FOVEAL_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO (where nvcc is found)")
-set(FOVEAL_CUDA_ARCHITECTURES "80-real;90-real;100-real;120" CACHE STRING
-    "Chips to build for, as in CMAKE_CUDA_ARCHITECTURES")
 
 if(FOVEAL_CUDA STREQUAL "EMULATED")
     include(tests/emulator/emulator.cmake)
@@ -19,11 +17,21 @@ if(NOT with_cuda)
     return()
 endif()
 
-set(CMAKE_CUDA_ARCHITECTURES ${FOVEAL_CUDA_ARCHITECTURES})
+set(CMAKE_CUDA_ARCHITECTURES 80) # for the test of the compiler; each target names its own
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.6)
+    message(FATAL_ERROR "foveal needs CUDA 12.6 or later, and ${CMAKE_CUDA_COMPILER} is "
+        "${CMAKE_CUDA_COMPILER_VERSION}. Set FOVEAL_CUDA=OFF to build for the CPU alone.")
+elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+    set(known_chips "80-real;90")
+else()
+    set(known_chips "80-real;90-real;100-real;120")
+endif()
+set(FOVEAL_CUDA_ARCHITECTURES "${known_chips}" CACHE STRING "Chips to build for, as in CMAKE_CUDA_ARCHITECTURES")
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS src/gpu/*.cu src/gpu/*/*.cu src/ops/*/*.cu)
 set(sm90_sources ${gpu_sources})
@@ -34,14 +42,15 @@ if(FOVEAL_CUDA_ARCHITECTURES MATCHES "(^|;)90" AND sm90_sources)
 else()
     set(with_sm90 0)
 endif()
-target_compile_definitions(foveal PRIVATE FOVEAL_GPU=1 FOVEAL_SM90=${with_sm90})
+target_compile_definitions(foveal PRIVATE FOVEAL_SM90=${with_sm90})
 
 function(foveal_add_kernels name architectures)
     add_library(${name} OBJECT ${ARGN})
     set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
     target_include_directories(${name} PRIVATE include src)
     target_compile_definitions(${name} PRIVATE FOVEAL_SM90=${with_sm90})
-    target_compile_options(${name} PRIVATE -lineinfo -Xfatbin=-compress-all -Xptxas=-warn-spills -Xcompiler=-Wall,-fno-exceptions,-fno-rtti)
+    target_compile_options(${name} PRIVATE -lineinfo -Xfatbin=-compress-all
+        -Xptxas=-warn-spills -Xcompiler=-Wall,-fno-exceptions,-fno-rtti)
     target_link_libraries(foveal PRIVATE ${name})
 endfunction()
 

@@ -26,6 +26,6 @@ add_library(foveal_gpu OBJECT ${gpu_sources})
 target_link_libraries(foveal_emulator PUBLIC foveal_emulation)
 target_link_libraries(foveal_gpu PUBLIC foveal_emulation)
 target_sources(foveal PRIVATE $<TARGET_OBJECTS:foveal_emulator> $<TARGET_OBJECTS:foveal_gpu>)
-target_compile_definitions(foveal PRIVATE FOVEAL_GPU=1 FOVEAL_SM90=1)
+target_compile_definitions(foveal PRIVATE FOVEAL_SM90=1)
 # No emulated test runs the CPU back end, and optimising it would take a quarter of the build.
 target_compile_options(foveal PRIVATE $<$<COMPILE_LANGUAGE:C>:-O0>)
