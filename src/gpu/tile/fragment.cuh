@@ -4,6 +4,7 @@
 #include "gpu/ptx/matrix.cuh"
 #include "gpu/tile/gather.cuh"
 #include "gpu/tile/number.cuh"
+#include "gpu/tile/reduce.cuh"
 
 /* 16 rows by 64 columns of 16-bit numbers: the a operands of four wgmma steps. */
 struct fv_fragment {
@@ -12,17 +13,6 @@ struct fv_fragment {
 
 /* A thread holds rows fv_fragment_row(0) and (1). Its accumulator element e lies in row e / 2 % 2. */
 FV_DEVICE int fv_fragment_row(int i) { return 16 * fv_warp_in_group() + fv_lane() / 4 + 8 * i; }
-
-/* The four lanes of a quad share their rows. */
-FV_DEVICE float fv_quad_sum(float x) {
-    x += __shfl_xor_sync(~0u, x, 1);
-    return x + __shfl_xor_sync(~0u, x, 2);
-}
-
-FV_DEVICE float fv_quad_max(float x) {
-    x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
-    return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
-}
 
 /* Puts `value` in each column whose bit in `live` is clear. */
 FV_DEVICE void fv_mask_columns(float (&d)[32], uint64_t live, float value) {

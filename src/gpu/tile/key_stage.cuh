@@ -63,7 +63,7 @@ FV_DEVICE int32_t fv_take_tile(fv_tile_note *note, fv_tile_walk *walk, const fv_
     return next;
 }
 
-/* Sends a tile's parts from PART on.  */
+/* Sends a tile's parts from PART on. */
 template <int PANELS, int PARTS, int PART = 0>
 FV_DEVICE void fv_send_tile(fv_key_stage<PARTS> *stage, uint32_t use, uint32_t tile,
                             const fv_row_sources &rows) {

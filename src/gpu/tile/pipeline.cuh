@@ -25,7 +25,7 @@ FV_DEVICE void fv_pipe_send(fv_pipe *pipe) { fv_copy_arrive(fv_shared_address(&p
 
 /* Follows the note, in a pipe that has one. */
 FV_DEVICE void fv_pipe_post(fv_pipe *pipe) {
-    if (threadIdx.x % FV_WARPGROUP == 0) fv_mbarrier_arrive(fv_shared_address(&pipe->full));
+    if (threadIdx.x % FV_WARPGROUP == 0) fv_arrive(&pipe->full);
 }
 
 /* wgmma may read the buffer at once. It needs no proxy fence for what cp.async wrote, and one costs 3%. */

@@ -1,5 +1,6 @@
 #include "ops/attention_backward/gpu_sums.cuh"
 
+#include "gpu/tile/reduce.cuh"
 #include "rules/slots.h"
 #include "rules/softmax.h"
 
@@ -35,7 +36,7 @@ FV_DEVICE float2 measure_row(const fv_tensor *t, int64_t offset, int64_t columns
             largest = fmaxf(largest, fmaxf(v.x, v.y));
         }
     }
-    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    sum = fv_lane_sum<32>(sum);
     return make_float2(sum, __uint_as_float(__reduce_max_sync(~0u, peak_bits(largest))));
 }
 

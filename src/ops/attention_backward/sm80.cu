@@ -1,13 +1,15 @@
 /* The mma.sync backward's workspace, its order of launches, and the sum of d_sink. */
 #include "ops/attention_backward/sm80.cuh"
 
+#include "gpu/tile/reduce.cuh"
+
 /* A warp sums a head's terms, in a fixed order. */
 FV_KERNEL(32, 1) add_sink_terms(FV_PARAMS(fv_sm80_chunk) chunk) {
     const float *terms = chunk.sink_terms + (int64_t)blockIdx.x * chunk.tokens;
     float sum = 0.0f;
 #pragma unroll 16
     for (int token = (int)threadIdx.x; token < chunk.tokens; token += 32) sum += terms[token];
-    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    sum = fv_lane_sum<32>(sum);
     if (threadIdx.x == 0) ((float *)chunk.args.d_sink.data)[blockIdx.x] += sum;
 }
 

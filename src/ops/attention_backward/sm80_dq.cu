@@ -71,9 +71,7 @@ FV_DEVICE float make_delta(const fv_attention_backward_args *a, int64_t token, i
             delta += x.x * y.x + x.y * y.y;
         }
     }
-#pragma unroll
-    for (int step = 1; step < 8; step *= 2) delta += __shfl_xor_sync(~0u, delta, step);
-    return delta;
+    return fv_lane_sum<8>(delta);
 }
 
 /* Partial sums of both products for 16 slots, which share their loads of kv. A tile takes HALF 0 and then 1.

@@ -39,7 +39,7 @@ FV_DEVICE void run_passes(const round_params *p, round_shared *sh, int warp) {
                                 p->queries.first + p->queries.count};
         if (LOADER && !keys && threadIdx.x == 0)
             sh->first_block = fv_queued_block(&queue, atomicAdd(queue.counter, 1));
-        fv_mbarrier_arrive(fv_shared_address(&sh->pass_change));
+        fv_arrive(&sh->pass_change);
         fv_mbarrier_wait(fv_shared_address(&sh->pass_change), passes++);
 
         if (keys) {
