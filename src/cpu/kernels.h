@@ -135,7 +135,6 @@ typedef struct {
     const fv_gemm *gemm;         /* takes any type */
     const fv_gemm *folding_gemm; /* the same, where every FV_RIGHT_T tile has at most lanes / 2 rows */
     const fv_gemm *bf16_gemm;    /* optional: faster, for inputs that bfloat16 holds exactly */
-    const fv_gemm *experts_gemm; /* optional: the same, for the grouped products */
     const fv_coded_gemm *fp4_gemm, *fp8_gemm; /* optional: faster than expanding */
 
     /* Converts `count` numbers, `stride` elements apart. Pads `to` with zeros to a multiple of the lanes. */

@@ -55,7 +55,7 @@ const fv_kernels fv_avx512_kernels = {.name = "avx512", .fp4_gemm = &fp4_gemm, V
 #include "cpu/isa/vnni_fp4.h"
 
 const fv_kernels fv_avx512bf16_kernels = {.name = "avx512bf16",
-                                          .experts_gemm = &paired_gemm,
+                                          .bf16_gemm = &paired_gemm,
                                           .fp4_gemm = &vnni_fp4_gemm,
                                           .fp8_gemm = &paired_coded_gemm,
                                           .narrow = narrow_in_pairs,
@@ -65,7 +65,6 @@ const fv_kernels fv_avx512bf16_kernels = {.name = "avx512bf16",
 
 const fv_kernels fv_amx_kernels = {.name = "amx",
                                    .bf16_gemm = &amx_gemm,
-                                   .experts_gemm = &amx_gemm,
                                    .fp4_gemm = &amx_coded_gemm,
                                    .fp8_gemm = &amx_coded_gemm,
                                    VECTOR_KERNELS};

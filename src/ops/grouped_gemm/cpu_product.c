@@ -117,7 +117,7 @@ static fv_factor left_factor(const fv_product_job *job, const fv_gemm *gemm, scr
 static void multiply_expanded(const fv_product_job *job, scratch *s, const fv_block_product *p) {
     const fv_kernels *kernels = job->kernels;
     const fv_gemm *gemm =
-        job->in->a.data.dtype != FV_FLOAT32 && kernels->experts_gemm ? kernels->experts_gemm : kernels->gemm;
+        job->in->a.data.dtype != FV_FLOAT32 && kernels->bf16_gemm ? kernels->bf16_gemm : kernels->gemm;
     const bool across = p->b.depth_stride != 1;
     fv_tile *right = s->right;
     right->roles = across ? FV_RIGHT : FV_RIGHT_T;
