@@ -9,17 +9,19 @@ enum { MAX_AXES = sizeof((fv_tensor *)NULL)->shape / sizeof(int64_t) };
 static struct {
     const dl_exchange_api *exchange; /* NULL in PyTorch versions from before the protocol */
     PyObject *describe, *current_stream, *thread_count;
-    PyObject *new_empty, *byte_type, *tensor_types, *empty_on_cpu, *empty_on_gpu, *current_gpu;
-    PyObject *owner;            /* keeps all those alive */
-    PyObject *is_meta, *is_neg; /* attribute names */
+    PyObject *tensor_type, *parameter_type, *dtype_type, *is_neg;
+    PyObject *new_empty, *byte_type, *empty_on_cpu, *empty_on_gpu, *current_gpu;
+    PyObject *owner;   /* keeps all those alive */
+    PyObject *is_meta; /* an attribute's name */
 } framework;
 
 PyObject *framework_attach(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OOOO(OOOOOO)", &capsule, &framework.describe, &framework.current_stream,
-                          &framework.thread_count, &framework.new_empty, &framework.byte_type,
-                          &framework.tensor_types, &framework.empty_on_cpu, &framework.empty_on_gpu,
+    if (!PyArg_ParseTuple(args, "OOOO(OOOO)(OOOOO)", &capsule, &framework.describe, &framework.current_stream,
+                          &framework.thread_count, &framework.tensor_type, &framework.parameter_type,
+                          &framework.dtype_type, &framework.is_neg, &framework.new_empty,
+                          &framework.byte_type, &framework.empty_on_cpu, &framework.empty_on_gpu,
                           &framework.current_gpu))
         return NULL;
     Py_INCREF(args);
@@ -27,8 +29,7 @@ PyObject *framework_attach(PyObject *module, PyObject *args) {
     framework.owner = args;
 
     framework.is_meta = PyUnicode_InternFromString("is_meta");
-    framework.is_neg = PyUnicode_InternFromString("is_neg");
-    if (!framework.is_meta || !framework.is_neg) return NULL;
+    if (!framework.is_meta) return NULL;
 
     framework.exchange = NULL;
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
@@ -126,21 +127,37 @@ static int is_false(PyObject *flag) {
     return result;
 }
 
-static int is_plain(PyObject *value, PyObject *types) {
-    int plain = PySet_Contains(types, (PyObject *)Py_TYPE(value));
-    if (plain != 1 || PySet_Contains(framework.tensor_types, (PyObject *)Py_TYPE(value)) != 1) return plain;
-    plain = is_false(PyObject_GetAttr(value, framework.is_meta));
-    return plain != 1 ? plain : is_false(PyObject_CallMethodObjArgs(value, framework.is_neg, NULL));
+/* The bits of _shortcut.py. */
+enum { IS_NONE = 1, IS_TENSOR = 2, IS_INT = 4, IS_FLOAT = 8, IS_BOOL = 16, IS_STR = 32, IS_DTYPE = 64 };
+
+/* 0 for a subclass, or any other type. */
+static int kind_of(PyObject *value) {
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    if (value == Py_None) return IS_NONE;
+    if (type == framework.tensor_type || type == framework.parameter_type) return IS_TENSOR;
+    if (PyLong_CheckExact(value)) return IS_INT;
+    if (PyFloat_CheckExact(value)) return IS_FLOAT;
+    if (PyBool_Check(value)) return IS_BOOL;
+    if (PyUnicode_CheckExact(value)) return IS_STR;
+    return type == framework.dtype_type ? IS_DTYPE : 0;
+}
+
+static int is_plain(PyObject *value, int kinds) {
+    int kind = kind_of(value) & kinds;
+    if (kind != IS_TENSOR) return kind != 0;
+    int plain = is_false(PyObject_GetAttr(value, framework.is_meta));
+    return plain != 1 ? plain : is_false(PyObject_CallFunctionObjArgs(framework.is_neg, value, NULL));
 }
 
 PyObject *framework_plain(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    if (count != 2 || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "plain takes two tuples");
-    Py_ssize_t size = PyTuple_Size(args[0]);
+    if (count != 2 || !PyBytes_CheckExact(args[0]) || !PyTuple_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "plain takes bytes and a tuple");
+    const char *kinds = PyBytes_AsString(args[0]);
+    Py_ssize_t size = PyBytes_Size(args[0]);
     int plain = size == PyTuple_Size(args[1]);
     for (Py_ssize_t i = 0; plain == 1 && i < size; i++)
-        plain = is_plain(PyTuple_GetItem(args[1], i), PyTuple_GetItem(args[0], i));
+        plain = is_plain(PyTuple_GetItem(args[1], i), kinds[i]);
     return plain < 0 ? NULL : PyBool_FromLong(plain);
 }
 
@@ -173,8 +190,7 @@ static bool is_current_gpu(int32_t device) {
 /* The direct allocator for tensors beside `like`, or NULL if it has none. It may leave an exception. */
 static PyObject *allocator_for(PyObject *like) {
     fv_tensor view;
-    if (PySet_Contains(framework.tensor_types, (PyObject *)Py_TYPE(like)) != 1 || !read_tensor(like, &view))
-        return NULL;
+    if (kind_of(like) != IS_TENSOR || !read_tensor(like, &view)) return NULL;
     if (view.device == FV_CPU) return framework.empty_on_cpu;
     return view.device >= 0 && is_current_gpu(view.device) ? framework.empty_on_gpu : NULL;
 }

@@ -10,15 +10,16 @@
 /* The device of a tensor that is neither on the CPU nor on a CUDA GPU. */
 #define OTHER_DEVICE (-2)
 
-/* attach(exchange_api, describe, current_stream, thread_count, memory), once, before any other call. */
+/* attach(exchange_api, describe, current_stream, thread_count, types, memory), once, before any other call.
+ */
 PyObject *framework_attach(PyObject *module, PyObject *args);
 
 /* `object` is a tensor, or a tuple (address, fv_dtype, device, shape, strides). A type that the library lacks
  * becomes 0. */
 bool framework_view(PyObject *object, fv_tensor *view);
 
-/* plain(types, values): whether each value's exact type is in its set of `types`, and each tensor among them
- * simply holds its elements: it is neither a meta tensor nor a view whose negation is pending. */
+/* plain(kinds, values): whether each value's exact type is among its byte of `kinds`, and each tensor among
+ * them simply holds its elements: it is neither a meta tensor nor a view whose negation is pending. */
 PyObject *framework_plain(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 bool framework_stream(int32_t device, void **stream);

@@ -92,8 +92,10 @@ static const op_entry *find_op(PyObject *name) {
 /* `args` holds the operator's name and then, from position `skip`, its fields. None leaves a field zero, and
  * so does leaving it off the end. */
 static bool read_call(call *c, PyObject *const *args, Py_ssize_t count, Py_ssize_t skip) {
-    *c = (call){.op = find_op(count ? args[0] : Py_None), .device = FV_CPU};
+    c->op = find_op(count ? args[0] : Py_None);
     if (!c->op) return false;
+    c->first = c->untyped = NULL;
+    c->device = FV_CPU;
     if (count < skip || count > skip + c->op->field_count) {
         PyErr_Format(PyExc_TypeError, "%s has %d fields, got %zd", c->op->name, c->op->field_count,
                      count - skip);
@@ -191,7 +193,7 @@ static PyMethodDef methods[] = {
      "plan(op, *fields) -> (backend, workspace bytes)"},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL,
      "run(op, workspace or None to allocate it, *fields)"},
-    {"plain", (PyCFunction)(void (*)(void))framework_plain, METH_FASTCALL, "plain(sets of types, values)"},
+    {"plain", (PyCFunction)(void (*)(void))framework_plain, METH_FASTCALL, "plain(kinds, values)"},
     {"empty", (PyCFunction)(void (*)(void))framework_empty, METH_FASTCALL, "empty(like, dtype, *shape)"},
     {"gpu_count", gpu_count, METH_NOARGS, "The number of GPUs that this build can see."},
     {"describe_device", describe_device, METH_VARARGS,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from . import _C
 from ._registry import (
-    Operator,
     Run,
+    bare_apply,
     composite,
     empty_like,
     kernel,
@@ -20,7 +20,7 @@ from ._registry import (
     require_range,
     rounded,
 )
-from ._shortcut import intercepted
+from ._shortcut import argument_kinds, intercepted, may_go_round
 
 _DEFAULT_D_V = 512
 _INPUTS = (
@@ -67,8 +67,9 @@ def slots_shape(indices: Tensor | None) -> tuple[int, ...]:
     return indices.shape if indices is not None and indices.ndim == 2 else (0, 0)
 
 
-def _run_forward(run: Run, *arguments: Any, with_mass: bool = False) -> tuple[Tensor, ...]:
-    q, indices, d_v = arguments[0], arguments[2], arguments[_INPUT_COUNT]
+def _run_forward(run: Run, arguments: tuple[Any, ...], with_mass: bool) -> tuple[Tensor, ...]:
+    """`arguments` are the `Inputs` and then d_v."""
+    q, d_v = arguments[0], arguments[-1]
     shape = q.shape
     tokens, heads, dim = shape if len(shape) == 3 else (0, 0, 0)  # `run` refuses any other rank
     if d_v is None:
@@ -77,17 +78,32 @@ def _run_forward(run: Run, *arguments: Any, with_mass: bool = False) -> tuple[Te
         require_range("d_v", d_v, 16, _C.MAX_DIM)
     out = _C.empty(q, q.dtype, tokens, heads, d_v)
     lse = _C.empty(q, torch.float32, tokens, heads)
-    mass = _C.empty(q, torch.float32, *slots_shape(indices)) if with_mass else None
-    run("attention_forward", None, *_fields(arguments[:_INPUT_COUNT]), out, lse, mass, None, None, 0, 0)
-    return (out, lse) if mass is None else (out, lse, mass)
+    results = (out, lse, _C.empty(q, torch.float32, *slots_shape(arguments[2]))) if with_mass else (out, lse)
+    run(*(("attention_forward", None) + _fields(arguments[:-1]) + results))  # noqa: RUF005 (it builds no list)
+    return results
 
 
-_forward = kernel(f"sparse_attention_forward({_INPUTS}, SymInt? d_v) -> (Tensor out, Tensor lse)")(
-    _run_forward
-)
-_forward_with_mass = kernel(
+@kernel(f"sparse_attention_forward({_INPUTS}, SymInt? d_v) -> (Tensor out, Tensor lse)")
+def _forward(run: Run, *arguments: Any) -> tuple[Tensor, ...]:
+    return _run_forward(run, arguments, False)
+
+
+@kernel(
     f"sparse_attention_forward_with_mass({_INPUTS}, SymInt? d_v) -> (Tensor out, Tensor lse, Tensor mass)"
-)(partial(_run_forward, with_mass=True))
+)
+def _forward_with_mass(run: Run, *arguments: Any) -> tuple[Tensor, ...]:
+    return _run_forward(run, arguments, True)
+
+
+_FORWARD_KINDS = argument_kinds(torch.ops.foveal.sparse_attention_forward.default)
+
+
+def _either_forward(arguments: tuple[Any, ...], with_mass: bool, direct: bool) -> tuple[Tensor, ...]:
+    """`direct` says that `may_go_round` has been asked already, and agreed."""
+    if direct:
+        return _run_forward(_C.run, arguments, with_mass)
+    results: tuple[Tensor, ...] = (_forward_with_mass if with_mass else _forward)(*arguments)
+    return results
 
 
 def _gradient_of(pool: Tensor | None, q: Tensor) -> Tensor:
@@ -100,14 +116,13 @@ def _gradient_of(pool: Tensor | None, q: Tensor) -> Tensor:
 )
 def _backward(run: Run, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradient of an input that is absent has no elements."""
-    inputs, (*saved, scratch_limit) = Inputs._make(arguments[:_INPUT_COUNT]), arguments[_INPUT_COUNT:]
-    q, sink = inputs.q, inputs.sink
-    dq = empty_like(q)
-    dkv, d_window_kv = _gradient_of(inputs.kv, q), _gradient_of(inputs.window_kv, q)
-    d_sink = _C.empty(q, torch.float32, *((0,) if sink is None else sink.shape))
+    inputs, (out, lse, dout, scratch_limit) = arguments[:_INPUT_COUNT], arguments[_INPUT_COUNT:]
+    q, kv, _, _, sink, _, _, _, window_kv, _, _, _ = inputs
+    dq, dkv, d_window_kv = empty_like(q), _gradient_of(kv, q), _gradient_of(window_kv, q)
+    d_sink = _C.empty(q, torch.float32, 0) if sink is None else _C.empty(q, torch.float32, *sink.shape)
     limit = None if scratch_limit is None else max(scratch_limit, 1)  # the library reads 0 as its default
-    fields = (*_fields(inputs), *saved, dq, dkv, None if sink is None else d_sink, d_window_kv, limit)
-    run("attention_backward", None, *fields, torch.are_deterministic_algorithms_enabled())
+    rest = (out, lse, dout, dq, dkv, None if sink is None else d_sink, d_window_kv, limit)
+    run("attention_backward", None, *_fields(inputs), *rest, torch.are_deterministic_algorithms_enabled())
     return dq, dkv, d_sink, d_window_kv
 
 
@@ -124,46 +139,61 @@ class AttentionGradients(torch.autograd.Function):
 
 
 class SparseAttention(torch.autograd.Function):
+    """Autograd spends time on each tensor that it sees, so those with no gradient go in and out in tuples."""
+
     @staticmethod
-    def forward(
-        ctx: Any, options: tuple[int | None, bool], scratch_limit: int | None, *inputs: Any
-    ) -> tuple[Tensor, ...]:
-        d_v, with_mass = options
-        out, lse, *mass = (_forward_with_mass if with_mass else _forward)(*inputs, d_v)
-        *listed, ctx.scale, starts, ends, window_kv, window_starts, window_ends, ctx.window = inputs
-        ctx.save_for_backward(out, lse, *listed, starts, ends, window_kv, window_starts, window_ends)
-        ctx.scratch_limit = scratch_limit
-        ctx.mark_non_differentiable(lse, *mass)
+    def forward(ctx: Any, call: tuple[Any, ...], *_trained: Tensor | None) -> tuple[Any, ...]:
+        arguments, with_mass, direct, scratch_limit = call
+        results = _either_forward(arguments, with_mass, direct)
+        ctx.save_for_backward(*(results[:2] + arguments[:5] + arguments[6:11]))
+        ctx.numbers = (arguments[5], arguments[11], scratch_limit)
         ctx.set_materialize_grads(False)
-        return out, lse, *mass
+        return results[0], results[1:]
 
     @staticmethod
     def jvp(_ctx: Any, *_tangents: Tensor | None) -> NoReturn:
         raise NotImplementedError("foveal.sparse_attention does not support forward-mode differentiation")
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, *_others: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, dout: Tensor | None, _others: None) -> tuple[Tensor | None, ...]:
         if dout is None:
-            return (None,) * (2 + _INPUT_COUNT)
+            return (None,) * 5
         out, lse, q, kv, indices, lengths, sink, *dense = ctx.saved_tensors
-        inputs = (q, kv, indices, lengths, sink, ctx.scale, *dense, ctx.window)
+        scale, window, scratch_limit = ctx.numbers
         # Gradients are enabled here under create_graph=True.
         backward = AttentionGradients.apply if torch.is_grad_enabled() else _backward
-        dq, dkv, d_sink, d_window_kv = backward(*inputs, out, lse, dout, ctx.scratch_limit)
+        dq, dkv, d_sink, d_window_kv = backward(
+            q, kv, indices, lengths, sink, scale, *dense, window, out, lse, dout, scratch_limit
+        )
         # Autograd gives d_sink the sink's type.
         return (
             None,
-            None,
-            *Inputs(
-                dq,
-                None if kv is None else dkv,
-                sink=None if sink is None else d_sink,
-                window_kv=None if ctx.window is None else d_window_kv,
-            ),
+            dq,
+            None if kv is None else dkv,
+            None if sink is None else d_sink,
+            None if window is None else d_window_kv,
         )
 
 
+_apply = bare_apply(SparseAttention)
+
+
 def _attend(
+    arguments: tuple[Any, ...], scratch_limit: int | None, with_mass: bool, direct: bool
+) -> tuple[Tensor, ...]:
+    if scratch_limit is not None and not (isinstance(scratch_limit, Integral) and 0 <= scratch_limit < 2**63):
+        raise ValueError(f"scratch_limit must be a number of bytes, got {scratch_limit!r}")
+    q, kv, sink, window_kv = arguments[0], arguments[1], arguments[4], arguments[8]
+    if torch._C._is_any_autocast_enabled():
+        q, kv, window_kv = lowered(q), lowered_keys(kv), lowered_keys(window_kv)
+        arguments = (q, kv, *arguments[2:8], window_kv, *arguments[9:])
+    if not needs_autograd(q, kv, sink, window_kv):
+        return _either_forward(arguments, with_mass, direct)
+    out, others = _apply((arguments, with_mass, direct, scratch_limit), q, kv, sink, window_kv)
+    return out, *others
+
+
+def _composite(
     q: Tensor,
     kv: Tensor | None,
     indices: Tensor | None = None,
@@ -181,34 +211,12 @@ def _attend(
     *,
     with_mass: bool = False,
 ) -> tuple[Tensor, ...]:
-    if scratch_limit is not None and not (isinstance(scratch_limit, Integral) and 0 <= scratch_limit < 2**63):
-        raise ValueError(f"scratch_limit must be a number of bytes, got {scratch_limit!r}")
     if torch._C._are_functorch_transforms_active():  # their wrappers hide that a gradient is needed
         raise NotImplementedError(
             "foveal.sparse_attention does not support torch.func's transforms, other than vmap"
         )
-    if torch._C._is_any_autocast_enabled():
-        q, kv, window_kv = lowered(q), lowered_keys(kv), lowered_keys(window_kv)
-    inputs = (
-        q,
-        kv,
-        indices,
-        lengths,
-        sink,
-        scale,
-        starts,
-        ends,
-        window_kv,
-        window_starts,
-        window_ends,
-        window,
-    )
-    results: tuple[Tensor, ...] = (
-        SparseAttention.apply((d_v, with_mass), scratch_limit, *inputs)
-        if needs_autograd(q, kv, sink, window_kv)
-        else (_forward_with_mass if with_mass else _forward)(*inputs, d_v)
-    )
-    return results
+    dense = (starts, ends, window_kv, window_starts, window_ends, window)
+    return _attend((q, kv, indices, lengths, sink, scale, *dense, d_v), scratch_limit, with_mass, False)
 
 
 _ARGUMENTS = (
@@ -216,10 +224,10 @@ _ARGUMENTS = (
     " SymInt? d_v=None, int? scratch_limit=None, Tensor? starts=None, Tensor? ends=None,"
     " Tensor? window_kv=None, Tensor? window_starts=None, Tensor? window_ends=None, SymInt? window=None"
 )
-_attend_with_mass = partial(_attend, with_mass=True)
-_attend_operator = composite(f"sparse_attention({_ARGUMENTS}) -> (Tensor out, Tensor lse)", _attend)
-_attend_with_mass_operator = composite(
-    f"sparse_attention_with_mass({_ARGUMENTS}) -> (Tensor out, Tensor lse, Tensor mass)", _attend_with_mass
+_operator = composite(f"sparse_attention({_ARGUMENTS}) -> (Tensor out, Tensor lse)", _composite)
+_operator_with_mass = composite(
+    f"sparse_attention_with_mass({_ARGUMENTS}) -> (Tensor out, Tensor lse, Tensor mass)",
+    partial(_composite, with_mass=True),
 )
 
 
@@ -339,14 +347,28 @@ def sparse_attention(
     Returns:
         out [T, H, d_v] in q's type, or a tuple of out and then whichever of lse and mass were asked for.
     """
-    # Graphs and vmap need the operator whole. Other calls save a pass through the dispatcher.
-    attend: Operator
-    if return_mass:
-        attend = _attend_with_mass_operator if intercepted() else _attend_with_mass
-    else:
-        attend = _attend_operator if intercepted() else _attend
-    dense = (starts, ends, window_kv, window_starts, window_ends, window)
-    results: tuple[Tensor, ...] = attend(q, kv, indices, lengths, sink, scale, d_v, scratch_limit, *dense)
+    arguments = (
+        q,
+        kv,
+        indices,
+        lengths,
+        sink,
+        scale,
+        starts,
+        ends,
+        window_kv,
+        window_starts,
+        window_ends,
+        window,
+        d_v,
+    )
+    direct = may_go_round(_FORWARD_KINDS, arguments)
+    results: tuple[Tensor, ...]
+    if direct or not intercepted():
+        results = _attend(arguments, scratch_limit, return_mass, direct)
+    else:  # graphs and vmap need the operator whole
+        operator = _operator_with_mass if return_mass else _operator
+        results = operator(*arguments[:6], d_v, scratch_limit, *arguments[6:12])
     if return_lse:
         return tuple(results)
     return (results[0], results[2]) if return_mass else results[0]

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._registry import Run, composite, empty_like, kernel, require_range, require_tensor
+from ._registry import (
+    Run,
+    bare_apply,
+    composite,
+    empty_like,
+    kernel,
+    needs_autograd,
+    require_range,
+    require_tensor,
+)
 from ._selection import rows_of
 from ._shortcut import intercepted
 
@@ -101,6 +110,9 @@ class Compressor(torch.autograd.Function):
         return *backward(*ctx.saved_tensors, *ctx.options, d_entries), *(None,) * 5
 
 
+_apply = bare_apply(Compressor)
+
+
 def _compress(
     values: Tensor, gates: Tensor, bias: Tensor, cu_seqlens: Tensor | None = None, overlap: bool = False
 ) -> Tensor:
@@ -115,15 +127,18 @@ def _compress(
     if bias.ndim != 2 or bias.shape[0] == 0:
         raise ValueError(f"bias must have shape [ratio, W] with a ratio of 1 or more, got {list(bias.shape)}")
     ratio, seqlen = bias.shape[0], values.shape[-2]
-    shape = (*values.shape[:-2], seqlen // ratio)
-    rows = shape[0] * shape[1] if values.ndim == 3 else shape[0]
     layout: tuple[Tensor | None, Tensor | None, int | None]
     if cu_seqlens is None:
         layout = (None, None, seqlen)
     else:
         layout = (cu_seqlens, _entry_layout(cu_seqlens, ratio, 0)[0], None)
-    inputs = (values.flatten(0, -2), gates.flatten(0, -2), bias)
-    entries: Tensor = Compressor.apply(*inputs, *layout, overlap, rows).unflatten(0, shape)
+    forward = _apply if needs_autograd(values, gates, bias) else _forward
+    if values.ndim == 2:
+        entries: Tensor = forward(values, gates, bias, *layout, overlap, seqlen // ratio)
+    else:
+        shape = (values.shape[0], seqlen // ratio)
+        inputs = (values.flatten(0, 1), gates.flatten(0, 1), bias)
+        entries = forward(*inputs, *layout, overlap, shape[0] * shape[1]).unflatten(0, shape)
     return entries
 
 

@@ -9,6 +9,7 @@ from . import _C
 from ._attention import _INPUT_COUNT, _INPUTS, Inputs, _fields
 from ._registry import (
     Run,
+    bare_apply,
     composite,
     empty_like,
     kernel,
@@ -136,6 +137,9 @@ class DenseIndexerLoss(torch.autograd.Function):
         return *scale(d_loss, *ctx.saved_tensors), *[None] * ctx.others
 
 
+_apply = bare_apply(DenseIndexerLoss)
+
+
 def _loss(index_q: Tensor, index_k: Tensor, weights: Tensor, *arguments: Any) -> Tensor:
     if torch._C._are_functorch_transforms_active():  # their wrappers hide that a gradient is needed
         raise NotImplementedError(
@@ -149,9 +153,7 @@ def _loss(index_q: Tensor, index_k: Tensor, weights: Tensor, *arguments: Any) ->
     rest = [a.detach() if isinstance(a, Tensor) else a for a in (*inputs, *arguments[_INPUT_COUNT:])]
     indexer = (lowered(index_q), lowered_keys(index_k), weights)
     total: Tensor = (
-        DenseIndexerLoss.apply(*indexer, *rest)
-        if needs_autograd(*indexer)
-        else _forward(*indexer, *rest, False)[0].sum()
+        _apply(*indexer, *rest) if needs_autograd(*indexer) else _forward(*indexer, *rest, False)[0].sum()
     )
     return total
 

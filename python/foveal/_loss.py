@@ -7,7 +7,17 @@ from torch import Tensor
 
 from . import _C
 from ._attention import slots_shape
-from ._registry import Run, composite, empty_like, kernel, lowered, lowered_keys, needs_autograd, rounded
+from ._registry import (
+    Run,
+    bare_apply,
+    composite,
+    empty_like,
+    kernel,
+    lowered,
+    lowered_keys,
+    needs_autograd,
+    rounded,
+)
 from ._selection import rows_of
 from ._shortcut import intercepted
 
@@ -101,6 +111,9 @@ class IndexerLoss(torch.autograd.Function):
         return None, *gradients, None, None, None, None, None
 
 
+_apply = bare_apply(IndexerLoss)
+
+
 def _loss(
     q: Tensor,
     k: Tensor,
@@ -118,7 +131,7 @@ def _loss(
         )
     arguments = (lowered(q), lowered_keys(k), weights, indices, lengths, scale, mass, scores)
     result: Tensor = (
-        IndexerLoss.apply(per_row, *arguments)
+        _apply(per_row, *arguments)
         if needs_autograd(q, k, weights)
         else _forward(*arguments)[0 if per_row else 1]
     )

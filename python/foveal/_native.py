@@ -87,12 +87,14 @@ def _new_empty(like: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
     return like.new_empty(shape, dtype=dtype)
 
 
+# What `_C.plain` works with.
+_TYPES = (Tensor, torch.nn.Parameter, torch.dtype, Tensor.is_neg)
+
 # What `_C.empty` works with. Beside a real tensor it calls the allocators that Inductor's code does. They are
 # quicker than `new_empty`, and in deterministic mode do not fill what an operator is about to overwrite.
 _MEMORY = (
     _new_empty,
     torch.uint8,
-    frozenset({Tensor, torch.nn.Parameter}),
     *(getattr(torch._C._dynamo.guards, f"_empty_strided_{place}") for place in ("cpu", "cuda")),
     getattr(torch._C, "_cuda_getDevice", None),
 )
@@ -101,7 +103,9 @@ _MEMORY = (
 def attach(extension: ModuleType, *, dlpack: bool = True) -> bool:
     """Gives a build of the extension its view of PyTorch. True if it reads tensors through DLPack."""
     exchange_api = getattr(Tensor, "__dlpack_c_exchange_api__", None) if dlpack else None
-    return bool(extension.attach(exchange_api, describe, _current_stream, torch.get_num_threads, _MEMORY))
+    return bool(
+        extension.attach(exchange_api, describe, _current_stream, torch.get_num_threads, _TYPES, _MEMORY)
+    )
 
 
 attach(_C)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
 from . import _C, _native
@@ -68,8 +69,17 @@ def needs_autograd(*inputs: Tensor | None) -> bool:
     return backward_mode or forward_ad._current_level >= 0
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Operator:
+    """`function.apply`, for callers that have refused torch.func's transforms.
+
+    Older versions of PyTorch wrap it in microseconds of Python that serve only those.
+    """
+    apply: Operator = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
 def lowered(operand: Tensor) -> Tensor:
-    if isinstance(operand, Tensor) and operand.dtype in _AUTOCAST_DTYPES:
+    if _is_any_autocast_enabled() and isinstance(operand, Tensor) and operand.dtype in _AUTOCAST_DTYPES:
         device_type = "cuda" if operand.is_cuda else "cpu"
         if torch.is_autocast_enabled(device_type):
             return operand.to(torch.get_autocast_dtype(device_type))
@@ -78,7 +88,7 @@ def lowered(operand: Tensor) -> Tensor:
 
 def autocast(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Casts the operands of a product as autocast would for a matmul. FP8 stays as it is."""
-    return (lowered(q), lowered(k)) if torch._C._is_any_autocast_enabled() else (q, k)
+    return (lowered(q), lowered(k)) if _is_any_autocast_enabled() else (q, k)
 
 
 def rounded(keys: Tensor | None, q: Tensor) -> Tensor | None:

@@ -25,14 +25,9 @@ _UNUSUAL_KEYS = ~(
     DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
 ).raw_repr()
 
-_PLAIN_TYPES: dict[str, set[type]] = {
-    "Tensor": {torch.Tensor, torch.nn.Parameter},
-    "int": {int},
-    "float": {float},
-    "bool": {bool},
-    "str": {str},
-    "ScalarType": {torch.dtype},
-}
+# The kinds of value that a kernel takes as they are, as the bits of `_C.plain`.
+_NONE, _TENSOR, _INT, _FLOAT, _BOOL, _STR, _DTYPE = (1 << bit for bit in range(7))
+_KINDS = {"Tensor": _TENSOR, "int": _INT, "float": _FLOAT, "bool": _BOOL, "str": _STR, "ScalarType": _DTYPE}
 
 
 def intercepted() -> bool:
@@ -40,21 +35,27 @@ def intercepted() -> bool:
     return is_dynamo_compiling() or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS != 0
 
 
-def _plain_types(schema_type: Any) -> frozenset[type]:
+def may_go_round(kinds: bytes, arguments: tuple[object, ...]) -> bool:
+    """Whether a call of the operator with these `argument_kinds` may skip the dispatcher."""
+    watched = intercepted() or _is_torch_function_mode_enabled() or _profiler_enabled()
+    return not watched and _C.plain(kinds, arguments)
+
+
+def _kinds(schema_type: Any) -> int:
     if isinstance(schema_type, torch.OptionalType):
-        return _plain_types(schema_type.getElementType()) | {type(None)}
-    return frozenset(_PLAIN_TYPES[str(schema_type)])
+        return _kinds(schema_type.getElementType()) | _NONE
+    return _KINDS[str(schema_type)]
 
 
-def _argument_types(operator: Any) -> dict[str, frozenset[type]]:
-    return {argument.name: _plain_types(argument.real_type) for argument in operator._schema.arguments}
+def argument_kinds(operator: Any) -> bytes:
+    return bytes(_kinds(argument.real_type) for argument in operator._schema.arguments)
 
 
 def with_type_checks(operator: Any) -> Callable[..., Any]:
     """Refuses what the dispatcher lets through: None for a tensor, and a tensor for a float."""
     expected = [
-        (name, torch.Tensor in types, type(None) in types, float in types)
-        for name, types in _argument_types(operator).items()
+        (argument.name, bool(kinds & _TENSOR), bool(kinds & _NONE), bool(kinds & _FLOAT))
+        for argument, kinds in zip(operator._schema.arguments, argument_kinds(operator), strict=True)
     ]
 
     def call(*arguments: object) -> Any:
@@ -72,16 +73,9 @@ def with_type_checks(operator: Any) -> Callable[..., Any]:
 
 def with_shortcut(operator: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
     """`operator`, as a function that calls its kernel `compute` directly where it may."""
-    types, dispatch = tuple(_argument_types(operator).values()), with_type_checks(operator)
+    kinds, dispatch = argument_kinds(operator), with_type_checks(operator)
 
     def call(*arguments: object) -> Any:
-        if (
-            intercepted()
-            or _is_torch_function_mode_enabled()
-            or _profiler_enabled()
-            or not _C.plain(types, arguments)
-        ):
-            return dispatch(*arguments)
-        return compute(*arguments)
+        return compute(*arguments) if may_go_round(kinds, arguments) else dispatch(*arguments)
 
     return call
