@@ -54,9 +54,10 @@ static inline fv_block fv_run_dots(const fv_dense *dense, const fv_run *run, fv_
 /* The loaded run by the loaded keys. */
 fv_block fv_multiply_run(const fv_dense *dense, const fv_run *run, fv_range keys);
 
-/* The tile of a run's keys that starts at `first`. */
+/* The tile of a run's keys that starts at `first`. It ends at the same key whichever queries share the run.
+ */
 static inline fv_range fv_tile_of(const fv_run *run, int32_t first) {
-    return fv_overlap(run->keys, (fv_range){first, first + FV_DENSE_TILE_KEYS});
+    return fv_overlap(run->keys, (fv_range){first, (first / FV_DENSE_TILE_KEYS + 1) * FV_DENSE_TILE_KEYS});
 }
 
 /* The rows of the run's query i. */

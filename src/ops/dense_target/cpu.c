@@ -1,4 +1,5 @@
-/* The dense lse and mass on the CPU. A task is as many queries as a run may have.
+/* The dense lse and mass on the CPU. A task is at most as many queries as a run may have, and fewer
+ * if that gives each worker as many tasks. No row's bits depend on the others in its task.
  *
  * Here a product costs far more than storing it. So a mass that must find its own lse keeps as many tiles of
  * products as there is room for, and multiplies only the others again. */
@@ -32,10 +33,14 @@ typedef struct {
 
 static target_job plan(const void *args, const fv_attention_inputs *in, int64_t keys_to_keep,
                        const fv_device *device, fv_arena *arena) {
-    target_job job = {.args = args, .in = in, .queries = fv_run_queries(&in->q)};
-    job.tasks = fv_ceil_div(in->q.shape[0], job.queries);
+    target_job job = {.args = args, .in = in};
+    const int64_t rows = fv_max(in->q.shape[0], 1);
     double cycles = (double)fv_element_count(&in->q) * (double)fv_most_slots(in) / 32;
-    job.workers = (int)fv_clamp(job.tasks, 1, fv_worker_count(device, cycles));
+    job.workers = (int)fv_min(rows, fv_worker_count(device, cycles));
+    int64_t turns = fv_ceil_div(rows, (int64_t)job.workers * fv_run_queries(&in->q));
+    job.queries = (int)fv_ceil_div(rows, turns * job.workers);
+    job.tasks = fv_ceil_div(in->q.shape[0], job.queries);
+    job.workers = (int)fv_clamp(job.tasks, 1, job.workers);
     fv_arena one = {NULL, 0}, tile = {NULL, 0};
     fv_block dots = fv_take_dense(&one, &in->q, 0, 0).dots;
     job.scratch = fv_take_pieces(arena, job.workers, one.used);
@@ -62,7 +67,7 @@ static fv_block products(target_task *task, const fv_tensor *pool, const fv_run 
                          bool again) {
     const target_job *job = task->job;
     fv_dense *d = &task->dense;
-    int64_t number = (tile.start - run->keys.start) / FV_DENSE_TILE_KEYS;
+    int64_t number = tile.start / FV_DENSE_TILE_KEYS - run->keys.start / FV_DENSE_TILE_KEYS;
     bool kept = number < job->kept_tiles;
     d->dots.data =
         kept ? (float *)fv_piece(job->kept, task->worker * job->kept_tiles + number).base : task->own_dots;

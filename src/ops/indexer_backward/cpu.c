@@ -119,13 +119,19 @@ static void run_task(const void *context, int worker, int64_t index) {
         sum_dq(job, &s, (int32_t)(job->tasks - 1 - index) * job->queries);
 }
 
+/* A short call takes fewer than a run may have, so that more threads can share it. */
+static int task_queries(const fv_tensor *q) {
+    enum { TASKS = 16, LEAST_HEADS = 64 };
+    return (int)fv_min(fv_max(q->shape[0] / TASKS, fv_ceil_div(LEAST_HEADS, q->shape[1])), fv_run_queries(q));
+}
+
 static backward_job plan(const fv_indexer_scores_backward_args *args, const fv_device *device,
                          fv_arena *arena) {
     const fv_indexer_inputs *in = &args->in;
     backward_job job = {.args = args,
                         .ranges =
                             fv_ranges_in(&in->q, &in->k, &in->starts, &in->ends, args->d_scores.shape[1]),
-                        .queries = fv_run_queries(&in->q),
+                        .queries = task_queries(&in->q),
                         .key_tasks = fv_ceil_div(in->k.shape[0], FV_DENSE_TILE_KEYS)};
     job.tasks = job.key_tasks + fv_ceil_div(in->q.shape[0], job.queries);
     double cycles = (double)fv_element_count(&in->q) * (double)args->d_scores.shape[1] / 8;
