@@ -53,7 +53,8 @@ def test_a_side_stream_is_used(backend):
     inputs, fresh, side = new_inputs(), new_inputs(), torch.cuda.Stream()
     with torch.cuda.stream(side):
         side.wait_stream(torch.cuda.default_stream())
-        step(*inputs)  # loading kernels and growing the allocator's pool both synchronise
+        for _ in range(2):  # loading kernels and growing the pool synchronise; the second step is recorded
+            step(*inputs)
         torch.cuda._sleep(100_000_000)
         overwrite(inputs, fresh)
         results = step(*inputs)
@@ -66,6 +67,7 @@ def test_a_graph_replays_with_new_values(backend):
     with torch.cuda.stream(side):
         side.wait_stream(torch.cuda.default_stream())
         step(*inputs)
+        step(*inputs)  # so that the capture is of the extension's replays
     with torch.cuda.graph(graph):
         results = step(*inputs)
     for all_empty in (False, True, False):

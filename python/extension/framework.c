@@ -9,27 +9,24 @@ enum { MAX_AXES = sizeof((fv_tensor *)NULL)->shape / sizeof(int64_t) };
 static struct {
     const dl_exchange_api *exchange; /* NULL in PyTorch versions from before the protocol */
     PyObject *describe, *current_stream, *thread_count;
-    PyObject *tensor_type, *parameter_type, *dtype_type, *is_neg;
-    PyObject *new_empty, *byte_type, *empty_on_cpu, *empty_on_gpu, *current_gpu;
-    PyObject *owner;   /* keeps all those alive */
-    PyObject *is_meta; /* an attribute's name */
+    PyObject *tensor_type, *parameter_type, *dtype_type, *is_neg, *is_deterministic;
+    PyObject *new_empty, *byte_type, *empty_on_cpu, *empty_on_gpu, *current_gpu, *take_block, *free_block;
+    PyObject *owner; /* keeps all those alive */
 } framework;
 
 PyObject *framework_attach(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "OOOO(OOOO)(OOOOO)", &capsule, &framework.describe, &framework.current_stream,
-                          &framework.thread_count, &framework.tensor_type, &framework.parameter_type,
-                          &framework.dtype_type, &framework.is_neg, &framework.new_empty,
-                          &framework.byte_type, &framework.empty_on_cpu, &framework.empty_on_gpu,
-                          &framework.current_gpu))
+    if (!PyArg_ParseTuple(args, "OOOO(OOOOO)(OOOOOOO)", &capsule, &framework.describe,
+                          &framework.current_stream, &framework.thread_count, &framework.tensor_type,
+                          &framework.parameter_type, &framework.dtype_type, &framework.is_neg,
+                          &framework.is_deterministic, &framework.new_empty, &framework.byte_type,
+                          &framework.empty_on_cpu, &framework.empty_on_gpu, &framework.current_gpu,
+                          &framework.take_block, &framework.free_block))
         return NULL;
     Py_INCREF(args);
     Py_XDECREF(framework.owner);
     framework.owner = args;
-
-    framework.is_meta = PyUnicode_InternFromString("is_meta");
-    if (!framework.is_meta) return NULL;
 
     framework.exchange = NULL;
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
@@ -120,18 +117,7 @@ bool framework_view(PyObject *object, fv_tensor *view) {
     return true;
 }
 
-/* Gives 1, 0, or -1 with an exception, and releases `flag`. */
-static int is_false(PyObject *flag) {
-    int result = flag ? flag == Py_False : -1;
-    Py_XDECREF(flag);
-    return result;
-}
-
-/* The bits of _shortcut.py. */
-enum { IS_NONE = 1, IS_TENSOR = 2, IS_INT = 4, IS_FLOAT = 8, IS_BOOL = 16, IS_STR = 32, IS_DTYPE = 64 };
-
-/* 0 for a subclass, or any other type. */
-static int kind_of(PyObject *value) {
+int framework_kind(PyObject *value) {
     PyObject *type = (PyObject *)Py_TYPE(value);
     if (value == Py_None) return IS_NONE;
     if (type == framework.tensor_type || type == framework.parameter_type) return IS_TENSOR;
@@ -142,24 +128,19 @@ static int kind_of(PyObject *value) {
     return type == framework.dtype_type ? IS_DTYPE : 0;
 }
 
-static int is_plain(PyObject *value, int kinds) {
-    int kind = kind_of(value) & kinds;
-    if (kind != IS_TENSOR) return kind != 0;
-    int plain = is_false(PyObject_GetAttr(value, framework.is_meta));
-    return plain != 1 ? plain : is_false(PyObject_CallFunctionObjArgs(framework.is_neg, value, NULL));
+/* Releases `flag`. */
+static bool is_false(PyObject *flag) {
+    bool result = flag == Py_False;
+    Py_XDECREF(flag);
+    return result;
 }
 
-PyObject *framework_plain(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    (void)module;
-    if (count != 2 || !PyBytes_CheckExact(args[0]) || !PyTuple_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "plain takes bytes and a tuple");
-    const char *kinds = PyBytes_AsString(args[0]);
-    Py_ssize_t size = PyBytes_Size(args[0]);
-    int plain = size == PyTuple_Size(args[1]);
-    for (Py_ssize_t i = 0; plain == 1 && i < size; i++)
-        plain = is_plain(PyTuple_GetItem(args[1], i), kinds[i]);
-    return plain < 0 ? NULL : PyBool_FromLong(plain);
+bool framework_plain_view(PyObject *tensor, fv_tensor *view) {
+    return read_tensor(tensor, view) && view->dtype && view->device != OTHER_DEVICE &&
+           view->ndim <= MAX_AXES && is_false(PyObject_CallFunctionObjArgs(framework.is_neg, tensor, NULL));
 }
+
+bool framework_is_deterministic(void) { return !is_false(PyObject_CallNoArgs(framework.is_deterministic)); }
 
 bool framework_stream(int32_t device, void **stream) {
     if (framework.exchange) return framework.exchange->current_stream(DL_CUDA, device, stream) == 0;
@@ -187,12 +168,9 @@ static bool is_current_gpu(int32_t device) {
     return same;
 }
 
-/* The direct allocator for tensors beside `like`, or NULL if it has none. It may leave an exception. */
-static PyObject *allocator_for(PyObject *like) {
-    fv_tensor view;
-    if (kind_of(like) != IS_TENSOR || !read_tensor(like, &view)) return NULL;
-    if (view.device == FV_CPU) return framework.empty_on_cpu;
-    return view.device >= 0 && is_current_gpu(view.device) ? framework.empty_on_gpu : NULL;
+PyObject *framework_allocator(int32_t device) {
+    if (device == FV_CPU) return framework.empty_on_cpu;
+    return device >= 0 && is_current_gpu(device) ? framework.empty_on_gpu : NULL;
 }
 
 /* NULL unless the extents are plain numbers whose product fits. It may leave an exception. */
@@ -209,13 +187,14 @@ static PyObject *contiguous_strides(PyObject *const *extents, Py_ssize_t ndim) {
     return strides;
 }
 
-static PyObject *allocate(PyObject *like, PyObject *dtype, PyObject *const *extents, Py_ssize_t ndim) {
-    PyObject *shape = PyTuple_New(ndim), *tensor;
+static PyObject *allocate(PyObject *allocator, PyObject *like, PyObject *dtype, PyObject *const *extents,
+                          Py_ssize_t ndim) {
+    PyObject *shape = PyTuple_New(ndim);
     if (!shape) return NULL;
     for (Py_ssize_t axis = 0; axis < ndim; axis++) PyTuple_SetItem(shape, axis, Py_NewRef(extents[axis]));
-    PyObject *direct = allocator_for(like), *strides = direct ? contiguous_strides(extents, ndim) : NULL;
+    PyObject *strides = allocator ? contiguous_strides(extents, ndim) : NULL, *tensor;
     if (strides) {
-        tensor = PyObject_CallFunctionObjArgs(direct, shape, strides, dtype, NULL);
+        tensor = PyObject_CallFunctionObjArgs(allocator, shape, strides, dtype, NULL);
     } else {
         PyErr_Clear(); /* the ordinary way gives the better error */
         tensor = PyObject_CallFunctionObjArgs(framework.new_empty, like, dtype, shape, NULL);
@@ -228,12 +207,44 @@ static PyObject *allocate(PyObject *like, PyObject *dtype, PyObject *const *exte
 PyObject *framework_empty(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     if (count < 2) return PyErr_Format(PyExc_TypeError, "empty takes a tensor, a type and extents");
-    return allocate(args[0], args[1], args + 2, count - 2);
+    fv_tensor like;
+    bool real = framework_kind(args[0]) == IS_TENSOR && read_tensor(args[0], &like);
+    return allocate(real ? framework_allocator(like.device) : NULL, args[0], args[1], args + 2, count - 2);
 }
 
-PyObject *framework_allocate(PyObject *like, size_t bytes) {
+static bool borrow_block(framework_loan *loan, PyObject *size, void *stream) {
+    PyObject *handle = PyLong_FromVoidPtr(stream);
+    loan->block = handle ? PyObject_CallFunctionObjArgs(framework.take_block, size, handle, NULL) : NULL;
+    Py_XDECREF(handle);
+    if (loan->block) loan->data = PyLong_AsVoidPtr(loan->block);
+    return loan->block != NULL;
+}
+
+static bool borrow_tensor(framework_loan *loan, PyObject *size, PyObject *allocator, PyObject *like) {
+    fv_tensor view;
+    loan->tensor = allocate(allocator, like, framework.byte_type, &size, 1);
+    if (!loan->tensor || !read_tensor(loan->tensor, &view)) return false;
+    loan->data = view.data;
+    return true;
+}
+
+bool framework_borrow(framework_loan *loan, size_t bytes, PyObject *like, int32_t device, void *stream) {
+    *loan = (framework_loan){0};
+    if (!bytes) return true;
     PyObject *size = PyLong_FromSize_t(bytes);
-    PyObject *tensor = size ? allocate(like, framework.byte_type, &size, 1) : NULL;
-    Py_XDECREF(size);
-    return tensor;
+    if (!size) return false;
+    PyObject *allocator = framework_kind(like) == IS_TENSOR ? framework_allocator(device) : NULL;
+    bool borrowed = allocator && device != FV_CPU ? borrow_block(loan, size, stream)
+                                                  : borrow_tensor(loan, size, allocator, like);
+    Py_DECREF(size);
+    return borrowed;
+}
+
+bool framework_give_back(framework_loan *loan) {
+    Py_XDECREF(loan->tensor);
+    if (!loan->block) return true;
+    PyObject *result = PyObject_CallFunctionObjArgs(framework.free_block, loan->block, NULL);
+    Py_DECREF(loan->block);
+    Py_XDECREF(result);
+    return result != NULL;
 }

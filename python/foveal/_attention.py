@@ -1,5 +1,6 @@
 """Sparse attention and its gradient."""
 
+from collections.abc import Callable
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, NoReturn, overload
@@ -20,7 +21,7 @@ from ._registry import (
     require_range,
     rounded,
 )
-from ._shortcut import argument_kinds, intercepted, may_go_round
+from ._shortcut import intercepted, unwatched, watched
 
 _DEFAULT_D_V = 512
 _INPUTS = (
@@ -55,10 +56,7 @@ def _fields(inputs: tuple[Any, ...]) -> tuple[object, ...]:
     if scale is None:
         shape = q.shape
         scale = ((shape and shape[-1]) or 1) ** -0.5
-    if kv is not None and kv.dtype is not q.dtype:  # saves a small call a microsecond
-        kv = rounded(kv, q)
-    if window_kv is not None:
-        window_kv = rounded(window_kv, q)
+    kv, window_kv = rounded(kv, q), rounded(window_kv, q)
     return q, kv, indices, lengths, sink, scale, starts, ends, window_kv, window_starts, window_ends, window
 
 
@@ -67,9 +65,8 @@ def slots_shape(indices: Tensor | None) -> tuple[int, ...]:
     return indices.shape if indices is not None and indices.ndim == 2 else (0, 0)
 
 
-def _run_forward(run: Run, arguments: tuple[Any, ...], with_mass: bool) -> tuple[Tensor, ...]:
-    """`arguments` are the `Inputs` and then d_v."""
-    q, d_v = arguments[0], arguments[-1]
+def _run_forward(run: Run, *arguments: Any, with_mass: bool = False) -> tuple[Tensor, ...]:
+    q, indices, d_v = arguments[0], arguments[2], arguments[_INPUT_COUNT]
     shape = q.shape
     tokens, heads, dim = shape if len(shape) == 3 else (0, 0, 0)  # `run` refuses any other rank
     if d_v is None:
@@ -78,32 +75,23 @@ def _run_forward(run: Run, arguments: tuple[Any, ...], with_mass: bool) -> tuple
         require_range("d_v", d_v, 16, _C.MAX_DIM)
     out = _C.empty(q, q.dtype, tokens, heads, d_v)
     lse = _C.empty(q, torch.float32, tokens, heads)
-    results = (out, lse, _C.empty(q, torch.float32, *slots_shape(arguments[2]))) if with_mass else (out, lse)
-    run(*(("attention_forward", None) + _fields(arguments[:-1]) + results))  # noqa: RUF005 (it builds no list)
-    return results
+    mass = _C.empty(q, torch.float32, *slots_shape(indices)) if with_mass else None
+    run("attention_forward", None, *_fields(arguments[:_INPUT_COUNT]), out, lse, mass, None, None, 0, 0)
+    return (out, lse) if mass is None else (out, lse, mass)
 
 
-@kernel(f"sparse_attention_forward({_INPUTS}, SymInt? d_v) -> (Tensor out, Tensor lse)")
-def _forward(run: Run, *arguments: Any) -> tuple[Tensor, ...]:
-    return _run_forward(run, arguments, False)
-
-
-@kernel(
-    f"sparse_attention_forward_with_mass({_INPUTS}, SymInt? d_v) -> (Tensor out, Tensor lse, Tensor mass)"
+_forward = kernel(f"sparse_attention_forward({_INPUTS}, SymInt? d_v) -> (Tensor out, Tensor lse)")(
+    _run_forward
 )
-def _forward_with_mass(run: Run, *arguments: Any) -> tuple[Tensor, ...]:
-    return _run_forward(run, arguments, True)
+_forward_with_mass = kernel(
+    f"sparse_attention_forward_with_mass({_INPUTS}, SymInt? d_v) -> (Tensor out, Tensor lse, Tensor mass)"
+)(partial(_run_forward, with_mass=True))
 
 
-_FORWARD_KINDS = argument_kinds(torch.ops.foveal.sparse_attention_forward.default)
-
-
-def _either_forward(arguments: tuple[Any, ...], with_mass: bool, direct: bool) -> tuple[Tensor, ...]:
-    """`direct` says that `may_go_round` has been asked already, and agreed."""
-    if direct:
-        return _run_forward(_C.run, arguments, with_mass)
-    results: tuple[Tensor, ...] = (_forward_with_mass if with_mass else _forward)(*arguments)
-    return results
+# Each takes a tuple of the `Inputs` and d_v. The second of a pair is with the mass.
+Forward = Callable[[tuple[object, ...]], tuple[Tensor, ...]]
+_WATCHED: tuple[Forward, Forward] = (lambda a: _forward(*a), lambda a: _forward_with_mass(*a))
+_UNWATCHED: tuple[Forward, Forward] = (unwatched(_forward), unwatched(_forward_with_mass))
 
 
 def _gradient_of(pool: Tensor | None, q: Tensor) -> Tensor:
@@ -116,13 +104,14 @@ def _gradient_of(pool: Tensor | None, q: Tensor) -> Tensor:
 )
 def _backward(run: Run, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradient of an input that is absent has no elements."""
-    inputs, (out, lse, dout, scratch_limit) = arguments[:_INPUT_COUNT], arguments[_INPUT_COUNT:]
-    q, kv, _, _, sink, _, _, _, window_kv, _, _, _ = inputs
-    dq, dkv, d_window_kv = empty_like(q), _gradient_of(kv, q), _gradient_of(window_kv, q)
-    d_sink = _C.empty(q, torch.float32, 0) if sink is None else _C.empty(q, torch.float32, *sink.shape)
+    inputs, (*saved, scratch_limit) = Inputs._make(arguments[:_INPUT_COUNT]), arguments[_INPUT_COUNT:]
+    q, sink = inputs.q, inputs.sink
+    dq = empty_like(q)
+    dkv, d_window_kv = _gradient_of(inputs.kv, q), _gradient_of(inputs.window_kv, q)
+    d_sink = _C.empty(q, torch.float32, *((0,) if sink is None else sink.shape))
     limit = None if scratch_limit is None else max(scratch_limit, 1)  # the library reads 0 as its default
-    rest = (out, lse, dout, dq, dkv, None if sink is None else d_sink, d_window_kv, limit)
-    run("attention_backward", None, *_fields(inputs), *rest, torch.are_deterministic_algorithms_enabled())
+    fields = (*_fields(inputs), *saved, dq, dkv, None if sink is None else d_sink, d_window_kv, limit)
+    run("attention_backward", None, *fields, torch.are_deterministic_algorithms_enabled())
     return dq, dkv, d_sink, d_window_kv
 
 
@@ -143,8 +132,8 @@ class SparseAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *_trained: Tensor | None) -> tuple[Any, ...]:
-        arguments, with_mass, direct, scratch_limit = call
-        results = _either_forward(arguments, with_mass, direct)
+        forward, arguments, scratch_limit = call
+        results = forward(arguments)
         ctx.save_for_backward(*(results[:2] + arguments[:5] + arguments[6:11]))
         ctx.numbers = (arguments[5], arguments[11], scratch_limit)
         ctx.set_materialize_grads(False)
@@ -178,9 +167,7 @@ class SparseAttention(torch.autograd.Function):
 _apply = bare_apply(SparseAttention)
 
 
-def _attend(
-    arguments: tuple[Any, ...], scratch_limit: int | None, with_mass: bool, direct: bool
-) -> tuple[Tensor, ...]:
+def _attend(forward: Forward, arguments: tuple[Any, ...], scratch_limit: int | None) -> tuple[Tensor, ...]:
     if scratch_limit is not None and not (isinstance(scratch_limit, Integral) and 0 <= scratch_limit < 2**63):
         raise ValueError(f"scratch_limit must be a number of bytes, got {scratch_limit!r}")
     q, kv, sink, window_kv = arguments[0], arguments[1], arguments[4], arguments[8]
@@ -188,8 +175,8 @@ def _attend(
         q, kv, window_kv = lowered(q), lowered_keys(kv), lowered_keys(window_kv)
         arguments = (q, kv, *arguments[2:8], window_kv, *arguments[9:])
     if not needs_autograd(q, kv, sink, window_kv):
-        return _either_forward(arguments, with_mass, direct)
-    out, others = _apply((arguments, with_mass, direct, scratch_limit), q, kv, sink, window_kv)
+        return forward(arguments)
+    out, others = _apply((forward, arguments, scratch_limit), q, kv, sink, window_kv)
     return out, *others
 
 
@@ -216,7 +203,7 @@ def _composite(
             "foveal.sparse_attention does not support torch.func's transforms, other than vmap"
         )
     dense = (starts, ends, window_kv, window_starts, window_ends, window)
-    return _attend((q, kv, indices, lengths, sink, scale, *dense, d_v), scratch_limit, with_mass, False)
+    return _attend(_WATCHED[with_mass], (q, kv, indices, lengths, sink, scale, *dense, d_v), scratch_limit)
 
 
 _ARGUMENTS = (
@@ -362,10 +349,11 @@ def sparse_attention(
         window,
         d_v,
     )
-    direct = may_go_round(_FORWARD_KINDS, arguments)
     results: tuple[Tensor, ...]
-    if direct or not intercepted():
-        results = _attend(arguments, scratch_limit, return_mass, direct)
+    if not watched():
+        results = _attend(_UNWATCHED[bool(return_mass)], arguments, scratch_limit)
+    elif not intercepted():
+        results = _attend(_WATCHED[bool(return_mass)], arguments, scratch_limit)
     else:  # graphs and vmap need the operator whole
         operator = _operator_with_mass if return_mass else _operator
         results = operator(*arguments[:6], d_v, scratch_limit, *arguments[6:12])

@@ -60,7 +60,10 @@ def _across_ranks(
         )
 
 
-@kernel(f"dense_indexer_loss_forward({_INDEXER}, {_INPUTS}, {_OPTIONS}, bool with_gradients) -> Tensor[]")
+@kernel(
+    f"dense_indexer_loss_forward({_INDEXER}, {_INPUTS}, {_OPTIONS}, bool with_gradients) -> Tensor[]",
+    replayed=False,
+)
 def _forward(run: Run, index_q: Tensor, index_k: Tensor, weights: Tensor, *arguments: Any) -> list[Tensor]:
     """Each row's loss and then, if asked for, the gradients of their sum."""
     inputs = Inputs._make(_fields(arguments[:_INPUT_COUNT]))

@@ -135,7 +135,7 @@ def wgrad_kernel(run: Run, *arguments: Any) -> Any:
     return out
 
 
-@kernel(f"grouped_wgrad_add({_INPUTS}, Tensor(a!) out) -> ()")
+@kernel(f"grouped_wgrad_add({_INPUTS}, Tensor(a!) out) -> ()", replayed=False)
 def _wgrad_add(run: Run, *arguments: Any) -> None:
     inputs, (out,) = _split(arguments)
     run("grouped_wgrad", None, *inputs.fields(inputs.a_global), out, None, True, False)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from . import _C
+from . import _C, _native
 from ._attention import slots_shape
 from ._registry import (
     Run,
@@ -44,7 +44,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_scores = _C.empty(q, torch.float32, *slots_shape(indices))
     fields = (q, rounded(k, q), weights, indices, lengths, scale, d_scores)
-    if scores is None or run is not _C.run:
+    if scores is None or run is _native.check:
         run("slot_scores", None, *fields)
     else:
         _C.plan("slot_scores", *fields)  # so that a bad input is not first found by the backward

@@ -87,8 +87,8 @@ def _new_empty(like: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
     return like.new_empty(shape, dtype=dtype)
 
 
-# What `_C.plain` works with.
-_TYPES = (Tensor, torch.nn.Parameter, torch.dtype, Tensor.is_neg)
+# What `_C.replay` works with.
+_TYPES = (Tensor, torch.nn.Parameter, torch.dtype, Tensor.is_neg, torch._C._get_deterministic_algorithms)
 
 # What `_C.empty` works with. Beside a real tensor it calls the allocators that Inductor's code does. They are
 # quicker than `new_empty`, and in deterministic mode do not fill what an operator is about to overwrite.
@@ -97,6 +97,7 @@ _MEMORY = (
     torch.uint8,
     *(getattr(torch._C._dynamo.guards, f"_empty_strided_{place}") for place in ("cpu", "cuda")),
     getattr(torch._C, "_cuda_getDevice", None),
+    *(getattr(torch._C, f"_cuda_cudaCachingAllocator_raw_{verb}", None) for verb in ("alloc", "delete")),
 )
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
-from . import _C, _native
-from ._shortcut import with_shortcut, with_type_checks
+from . import _C, _native, _replay
+from ._shortcut import argument_kinds, with_shortcut, with_type_checks
 
-# A kernel's first argument: `_C.run`, or `_native.check` when the tensors hold no data.
+# A kernel's first argument: `_C.run` or its recorder, or `_native.check` when the tensors hold no data.
 Run = Callable[..., None]
 Operator = Callable[..., Any]
 
@@ -25,16 +25,21 @@ def _define(schema: str) -> tuple[str, Operator]:
     return name, getattr(torch.ops.foveal, name).default
 
 
-def kernel(schema: str) -> Callable[[Operator], Operator]:
-    """Makes an operator with no gradient of a function that allocates outputs and calls `run`."""
+def kernel(schema: str, *, replayed: bool = True) -> Callable[[Operator], Operator]:
+    """Makes an operator with no gradient of a function that allocates outputs and calls `run`.
+
+    It may also take views and copies of its arguments. If it does anything else, it cannot be `replayed`.
+    """
 
     def register(function: Operator) -> Operator:
         name, operator = _define(schema)
-        compute = partial(function, _C.run)
-        _library.impl(name, compute, "CompositeExplicitAutograd")
+        book, compute = _replay.book(argument_kinds(operator), function, replayed), partial(function, _C.run)
+        _library.impl(
+            name, lambda *arguments: _C.replay(book, compute, arguments), "CompositeExplicitAutograd"
+        )
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"foveal::{name}", partial(function, _native.check), lib=_library)
-        return with_shortcut(operator, compute)
+        return with_shortcut(operator, book)
 
     return register
 
@@ -65,8 +70,10 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def needs_autograd(*inputs: Tensor | None) -> bool:
     """Whether a call must go through its autograd function, which is also what refuses forward mode."""
-    backward_mode = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
-    return backward_mode or forward_ad._current_level >= 0
+    for tensor in inputs:
+        if tensor is not None and getattr(tensor, "requires_grad", False) and torch.is_grad_enabled():
+            return True
+    return forward_ad._current_level >= 0
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Operator:

@@ -30,11 +30,14 @@ def rows_of(tensor: Tensor, ndim: int) -> int:
     return tensor.shape[0] if tensor.ndim == ndim else 0
 
 
-def _new_selection(like: Tensor, rows: int, width: int, with_scores: bool) -> list[Tensor]:
-    outputs = [_C.empty(like, torch.int32, rows, width), _C.empty(like, torch.int32, rows)]
-    if with_scores:
-        outputs.append(_C.empty(like, torch.float32, rows, width))
-    return outputs
+def _select(
+    run: Run, op: str, inputs: tuple[object, ...], like: Tensor, rows: int, width: int, with_scores: bool
+) -> list[Tensor]:
+    indices = _C.empty(like, torch.int32, rows, width)
+    lengths = _C.empty(like, torch.int32, rows)
+    scores = _C.empty(like, torch.float32, rows, width) if with_scores else None
+    run(op, None, *inputs, indices, lengths, scores)
+    return [indices, lengths] if scores is None else [indices, lengths, scores]
 
 
 @kernel(f"indexer_topk({_INDEXER_INPUTS}, SymInt topk, bool return_scores) -> Tensor[]")
@@ -53,22 +56,8 @@ def _indexer_topk(
     return_scores: bool,
 ) -> list[Tensor]:
     require_range("topk", topk, 0, _C.MAX_TOPK)
-    outputs = _new_selection(q, rows_of(q, 3), topk, return_scores)
-    run(
-        "indexer_topk",
-        None,
-        q,
-        k,
-        weights,
-        k_scale,
-        starts,
-        ends,
-        scale,
-        q_block_scale,
-        k_block_scale,
-        *outputs,
-    )
-    return outputs
+    inputs = (q, k, weights, k_scale, starts, ends, scale, q_block_scale, k_block_scale)
+    return _select(run, "indexer_topk", inputs, q, rows_of(q, 3), topk, return_scores)
 
 
 @kernel(f"indexer_scores({_INDEXER_INPUTS}) -> Tensor")
@@ -85,29 +74,15 @@ def _indexer_scores(
     k_block_scale: Tensor | None,
 ) -> Tensor:
     scores = _C.empty(q, torch.float32, rows_of(q, 3), rows_of(k, 2))
-    run(
-        "indexer_scores",
-        None,
-        q,
-        k,
-        weights,
-        k_scale,
-        starts,
-        ends,
-        scale,
-        q_block_scale,
-        k_block_scale,
-        scores,
-    )
+    inputs = (q, k, weights, k_scale, starts, ends, scale, q_block_scale, k_block_scale)
+    run("indexer_scores", None, *inputs, scores)
     return scores
 
 
 @kernel("topk(Tensor scores, Tensor? lengths, SymInt k, bool return_scores) -> Tensor[]")
 def _topk(run: Run, scores: Tensor, lengths: Tensor | None, k: int, return_scores: bool) -> list[Tensor]:
     require_range("k", k, 0, _C.MAX_TOPK)
-    outputs = _new_selection(scores, rows_of(scores, 2), k, return_scores)
-    run("topk", None, scores, lengths, *outputs)
-    return outputs
+    return _select(run, "topk", (scores, lengths), scores, rows_of(scores, 2), k, return_scores)
 
 
 def indexer_topk(

@@ -6,6 +6,7 @@ converting. Every other call takes the ordinary way.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ _UNUSUAL_KEYS = ~(
     DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
 ).raw_repr()
 
-# The kinds of value that a kernel takes as they are, as the bits of `_C.plain`.
+# The kinds of value that a kernel takes as they are, as the bits of `_C.replay`.
 _NONE, _TENSOR, _INT, _FLOAT, _BOOL, _STR, _DTYPE = (1 << bit for bit in range(7))
 _KINDS = {"Tensor": _TENSOR, "int": _INT, "float": _FLOAT, "bool": _BOOL, "str": _STR, "ScalarType": _DTYPE}
 
@@ -35,10 +36,9 @@ def intercepted() -> bool:
     return is_dynamo_compiling() or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS != 0
 
 
-def may_go_round(kinds: bytes, arguments: tuple[object, ...]) -> bool:
-    """Whether a call of the operator with these `argument_kinds` may skip the dispatcher."""
-    watched = intercepted() or _is_torch_function_mode_enabled() or _profiler_enabled()
-    return not watched and _C.plain(kinds, arguments)
+def watched() -> bool:
+    """Whether anything at all would miss a call that skipped the dispatcher."""
+    return intercepted() or _is_torch_function_mode_enabled() or _profiler_enabled()
 
 
 def _kinds(schema_type: Any) -> int:
@@ -71,11 +71,18 @@ def with_type_checks(operator: Any) -> Callable[..., Any]:
     return call
 
 
-def with_shortcut(operator: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
-    """`operator`, as a function that calls its kernel `compute` directly where it may."""
-    kinds, dispatch = argument_kinds(operator), with_type_checks(operator)
+def with_shortcut(operator: Any, book: tuple[object, ...]) -> Callable[..., Any]:
+    """`operator`, as a function that goes straight to its kernel where it may."""
+    dispatch = with_type_checks(operator)
 
     def call(*arguments: object) -> Any:
-        return compute(*arguments) if may_go_round(kinds, arguments) else dispatch(*arguments)
+        return dispatch(*arguments) if watched() else _C.replay(book, dispatch, arguments)
 
+    call.__dict__["unwatched"] = partial(_C.replay, book, dispatch)
+    return call
+
+
+def unwatched(kernel: Callable[..., Any]) -> Callable[[tuple[object, ...]], Any]:
+    """A result of `with_shortcut`, for a caller that has asked `watched` itself. It takes one tuple."""
+    call: Callable[[tuple[object, ...]], Any] = kernel.__dict__["unwatched"]
     return call
