@@ -56,6 +56,10 @@ static void *at(const fv_tensor *t, int64_t row, int64_t column) {
 }
 
 static void read_row(const job *j, float *to, const fv_tensor *t, int64_t row, int column, int count) {
+    enum { AHEAD = 4 };
+    /* The hardware's prefetcher does not follow a strip from row to row. */
+    if (count < t->shape[1] && t->stride[1] == 1 && row + AHEAD < t->shape[0])
+        fv_prefetch(at(t, row + AHEAD, column), count * (int64_t)fv_dtype_bytes(t->dtype));
     j->kernels->widen(to, at(t, row, column), t->dtype, count, t->stride[1]);
 }
 
