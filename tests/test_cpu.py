@@ -7,9 +7,10 @@ import cases
 import dense_losses as dense
 import formats
 import foveal
+import losses
 import reference
 from backends import Backend
-from calls import Library
+from calls import Library, Output
 from cases import FP8
 from compare import assert_attention, assert_same_bits, assert_scores, assert_selection
 from formats import FORMATS
@@ -41,6 +42,23 @@ def test_attention(cpu, H, D, d_v, K, dtype):
     assert_attention(got, case)
     torch.set_num_threads(12)
     assert_same_bits(cpu.attention(case), got)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("H", [3, 40, 77])
+def test_mass(cpu, H, dtype):
+    """It comes from the forward's own products, unless threads share a query."""
+    case = cases.pooled_attention("cpu", "ids and window", T=3, H=H, K=600, dtype=dtype)
+    case = case.replace(indices=cases.spoil(case.indices, 200, 0.1), lengths=torch.tensor([600, 0, 300]))
+    outputs = {"out": Output(case.dout.shape, dtype), "lse": Output((3, H), torch.float32)}
+    results = []
+    for threads in (1, 12):
+        torch.set_num_threads(threads)
+        results.append(
+            cpu.call("attention_forward", **case.inputs(), **outputs, mass=Output((3, 600), torch.float32))
+        )
+    losses.assert_mass(results[0]["mass"], case)
+    assert_same_bits(*results)
 
 
 @pytest.mark.parametrize("dtype", [*TYPES, FP8], ids=str)

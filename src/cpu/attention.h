@@ -37,6 +37,13 @@ fv_attention_task fv_start_attention_task(const fv_attention_job *job, int64_t t
  * end. */
 int fv_next_keys(const fv_attention_job *job, fv_attention_task *task, fv_tile *tile, int32_t *ids);
 
+/* A row for each slot of a query. */
+static inline fv_block fv_take_slot_block(fv_arena *arena, const fv_attention_job *job, int heads) {
+    int slots = (int)fv_most_slots(job->in), lanes = (int)fv_round_up(heads, job->kernels->lanes);
+    return (fv_block){fv_arena_take(arena, fv_round_up(slots, 16) * lanes * (int64_t)sizeof(float)), slots,
+                      lanes, lanes};
+}
+
 /* The task's heads of a [T,H,columns] tensor. */
 static inline fv_rows fv_task_rows(const fv_attention_task *task, const fv_tensor *t) {
     const void *first = fv_element(t, task->row * t->stride[0] + task->first_head * t->stride[1]);

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "cpu/attention.h"
 #include "cpu/slots.h"
 #include "rules/softmax.h"
 
@@ -29,36 +28,60 @@ static scratch take_scratch(fv_arena *arena, const mass_job *job) {
     return s;
 }
 
+/* What turns a row's dot products into its mass. */
+typedef struct {
+    const fv_kernels *kernels;
+    float *mass, scale;
+    fv_slot_walk walk;
+    fv_running_softmax softmax;
+    float factors[FV_MAX_HEADS];
+} weigher;
+
+static void start_row(weigher *w, const fv_kernels *kernels, const fv_attention_mass_args *args,
+                      const float *sink, int64_t row) {
+    const fv_attention_inputs *in = &args->in;
+    *w = (weigher){kernels, fv_element(&args->mass, row * in->indices.shape[1]), .scale = in->scale};
+    memset(w->mass, 0, (size_t)in->indices.shape[1] * sizeof *w->mass);
+    /* The softmax starts from lse as its maximum, which then moves only where that lse is too low. */
+    fv_widen_row(kernels, w->softmax.max, &args->lse, row);
+    for (int h = 0; h < in->q.shape[1]; h++) {
+        fv_mass_terms terms = fv_head_mass(w->softmax.max[h], sink[h]);
+        w->softmax.max[h] = terms.shift, w->factors[h] = terms.factor;
+    }
+    fv_start_slots(&w->walk, &in->indices, &in->lengths, &in->kv, row);
+}
+
+/* `dots` has a row for each slot of the walk's batch, and is overwritten. */
+static void weigh_batch(weigher *w, fv_block dots) {
+    w->kernels->softmax(dots, w->scale, &w->softmax);
+    for (int h = 0; h < dots.columns; h++)
+        if (w->factors[h] != 0) w->factors[h] /= w->softmax.rescale[h];
+    for (int n = 0; n < dots.rows; n++)
+        w->mass[w->walk.slots[n]] = w->kernels->dot(fv_block_row(dots, n), w->factors, dots.columns);
+}
+
 static void weigh_row(const void *context, int worker, int64_t row) {
     const mass_job *job = context;
-    const fv_attention_inputs *in = &job->args->in;
-    const fv_kernels *kernels = job->kernels;
+    const fv_tensor *q = &job->args->in.q;
     fv_arena arena = fv_piece(job->scratch, worker);
     scratch s = take_scratch(&arena, job);
-    float *mass = fv_element(&job->args->mass, row * in->indices.shape[1]);
-    memset(mass, 0, (size_t)in->indices.shape[1] * sizeof *mass);
+    weigher w;
+    start_row(&w, job->kernels, job->args, job->sink, row);
+    job->gemm->load(&s.q, fv_token_rows(q, row));
+    while (fv_next_slots(&w.walk, s.terms.rows)) {
+        fv_block dots = fv_corner(s.terms, w.walk.count, s.terms.columns);
+        job->gemm->load(&s.kv, fv_slot_rows(&w.walk));
+        job->gemm->multiply(dots, s.kv.left, s.q.right_t, (int)q->shape[2], false);
+        weigh_batch(&w, dots);
+    }
+}
 
-    /* The softmax starts from lse as its maximum, which then moves only where that lse is too low. */
-    fv_running_softmax softmax = {0};
-    float factors[FV_MAX_HEADS] = {0};
-    fv_widen_row(kernels, softmax.max, &job->args->lse, row);
-    for (int h = 0; h < in->q.shape[1]; h++) {
-        fv_mass_terms terms = fv_head_mass(softmax.max[h], job->sink[h]);
-        softmax.max[h] = terms.shift, factors[h] = terms.factor;
-    }
-    job->gemm->load(&s.q, fv_token_rows(&in->q, row));
-    fv_slot_walk walk;
-    for (fv_start_slots(&walk, &in->indices, &in->lengths, &in->kv, row);
-         fv_next_slots(&walk, s.terms.rows);) {
-        fv_block terms = fv_corner(s.terms, walk.count, s.terms.columns);
-        job->gemm->load(&s.kv, fv_slot_rows(&walk));
-        job->gemm->multiply(terms, s.kv.left, s.q.right_t, (int)in->q.shape[2], false);
-        kernels->softmax(terms, in->scale, &softmax);
-        for (int h = 0; h < terms.columns; h++)
-            if (factors[h] != 0) factors[h] /= softmax.rescale[h];
-        for (int n = 0; n < walk.count; n++)
-            mass[walk.slots[n]] = kernels->dot(fv_block_row(terms, n), factors, terms.columns);
-    }
+void fv_cpu_mass_of_dots(const fv_attention_job *job, const fv_attention_mass_args *args, int64_t row,
+                         fv_block dots) {
+    weigher w;
+    start_row(&w, job->kernels, args, job->sink, row);
+    for (int done = 0; fv_next_slots(&w.walk, job->gemm->tile_keys); done += w.walk.count)
+        weigh_batch(&w, fv_part(dots, done, 0, w.walk.count, dots.columns));
 }
 
 static mass_job plan(const fv_attention_mass_args *args, const fv_device *device, fv_arena *arena) {

@@ -29,13 +29,6 @@ typedef struct {
     fv_block p, ds; /* [live keys, H]; ds includes the scale */
 } fv_query_record;
 
-/* A row for each slot of a query. */
-static inline fv_block fv_take_slot_block(fv_arena *arena, const fv_attention_job *job, int heads) {
-    int slots = (int)fv_most_slots(job->in), lanes = (int)fv_round_up(heads, job->kernels->lanes);
-    return (fv_block){fv_arena_take(arena, fv_round_up(slots, 16) * lanes * (int64_t)sizeof(float)), slots,
-                      lanes, lanes};
-}
-
 static inline fv_query_record fv_take_record(fv_arena *arena, const fv_attention_job *job) {
     fv_query_record record;
     record.starts = fv_arena_take(arena, (FV_MAX_KEY_GROUPS + 1) * sizeof(int32_t));
