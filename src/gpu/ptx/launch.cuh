@@ -21,17 +21,34 @@ static inline fv_status fv_allow_shared_memory(const void *kernel, size_t bytes,
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, call->device.shared_bytes));
 }
 
+/* Allowing shared memory takes a tenth of a launch's time, so a thread does not repeat it for the kernel that
+ * it last launched from a file. That launch is tried again if it fails: the context may be a new one. */
+static inline fv_status fv_launch_kernel(const void *kernel, unsigned blocks, unsigned threads,
+                                         size_t shared_bytes, const fv_call *call, void **arguments) {
+    static thread_local struct {
+        const void *kernel;
+        int device;
+        size_t shared_bytes;
+    } last;
+    const cudaStream_t stream = (cudaStream_t)call->stream;
+    bool allowed =
+        last.kernel == kernel && last.device == call->device.index && last.shared_bytes == shared_bytes;
+    if (allowed && cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream) == cudaSuccess)
+        return FV_OK;
+    FV_TRY(fv_allow_shared_memory(kernel, shared_bytes, call));
+    last = {kernel, call->device.index, shared_bytes};
+    return fv_cuda_status(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream));
+}
+
 /* A grid of no blocks does nothing. */
 template <typename Params>
 static fv_status fv_launch(void (*kernel)(Params), int64_t blocks, int threads, size_t shared_bytes,
                            const fv_call *call, const Params &params) {
     if (blocks == 0) return FV_OK;
     if (blocks > INT32_MAX) return fv_cuda_status(cudaErrorInvalidConfiguration);
-    FV_TRY(fv_allow_shared_memory((const void *)kernel, shared_bytes, call));
     void *arguments[] = {(void *)&params};
-    return fv_cuda_status(cudaLaunchKernel((const void *)kernel, dim3((unsigned)blocks),
-                                           dim3((unsigned)threads), arguments, shared_bytes,
-                                           (cudaStream_t)call->stream));
+    return fv_launch_kernel((const void *)kernel, (unsigned)blocks, (unsigned)threads, shared_bytes, call,
+                            arguments);
 }
 
 /* The block's shared memory, aligned to 1024 bytes. */
