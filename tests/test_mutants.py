@@ -19,7 +19,7 @@ class Mutant(NamedTuple):
     file: str
     pattern: str
     replacement: str
-    test: str  # in test_attention.py; it passes on the shipped source
+    test: str  # it passes on the shipped source
     report: str
 
 
@@ -28,35 +28,42 @@ MUTANTS = {
         "src/ops/attention_forward/sm90.cu",
         r"fv_wgmma_wait<0>\(\);",
         "",
-        "test_head_counts[emulated_sm90_on_sm90-32-576]",
+        "test_attention.py::test_head_counts[emulated_sm90_on_sm90-32-576]",
         "emulator: .*in flight|out is (off|not finite)",
     ),
     "sm90_head_offset_right_only_at_64": Mutant(
         "src/ops/attention_forward/sm90.cu",
         r"to->stride\[0\]",
         "64",
-        "test_head_counts[emulated_sm90_on_sm90-32-576]",
+        "test_attention.py::test_head_counts[emulated_sm90_on_sm90-32-576]",
         "attention_forward wrote out of place",
+    ),
+    "sm90_partners_strip_lost": Mutant(
+        "src/ops/attention_backward/sm90_shared_adds.cuh",
+        r"\+= pair.x",
+        "+= 0",
+        "test_partners.py::test_common_keys[emulated_sm90_on_sm90-40-576-190-bfloat16]",
+        "dkv is off",
     ),
     "sm80_dropped_wait": Mutant(
         "src/ops/attention_backward/sm80_dkv.cu",
         r"fv_copy_wait<.*>\(\);",
         "",
-        "test_head_counts[emulated_sm80_on_sm80-32-576]",
+        "test_attention.py::test_head_counts[emulated_sm80_on_sm80-32-576]",
         "dkv is not finite",
     ),
     "sm80_head_offset_right_only_at_64": Mutant(
         "src/ops/attention_backward/sm80_dq.cu",
         r"a->lse\.stride\[0\]",
         "64",
-        "test_head_counts[emulated_sm80_on_sm89-32-576]",
+        "test_attention.py::test_head_counts[emulated_sm80_on_sm89-32-576]",
         "dq is (off|not finite)",
     ),
     "sm90_row_of_no_tiles": Mutant(
         "src/ops/attention_forward/sm90.cu",
         r"walk = fv_walk_start\([^;]*;",
         r"\g<0> if (!walk.live) return;",
-        "test_empty_rows_among_others[emulated_sm90_on_sm90-16-576]",
+        "test_attention.py::test_empty_rows_among_others[emulated_sm90_on_sm90-16-576]",
         r"deadlock in block \d+:\s+threads 0-\d+ have exited\s+threads \d+-\d+ wait at src/\S+ for mbarrier",
     ),
 }
@@ -91,7 +98,7 @@ def test_a_planted_fault_is_caught(copy, mutant):
         (copy / mutant.file).write_text(shipped)
 
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "--tb=line", f"tests/test_attention.py::{mutant.test}"],
+        [sys.executable, "-m", "pytest", "--tb=line", f"tests/{mutant.test}"],
         cwd=ROOT,
         env=os.environ | {"PYTHONPATH": str(copy / "build/python")},
         capture_output=True,

@@ -29,14 +29,16 @@ void cluster_arrive(int rank, uint32_t barrier, Site site) {
     preempt();
 }
 
-void cluster_send(int rank, uint32_t to, uint32_t word, uint32_t barrier, Site site) {
+void cluster_send(int rank, uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, Site site) {
     Block *block = &block_of_rank(rank, site);
     find_mbarrier(*block, barrier, site);
-    char *place = shared_in(*block, to, sizeof word, sizeof word, site);
-    poison(place, sizeof word);
+    char *place = shared_in(*block, to, bytes, bytes, site);
+    uint4 sent;
+    memcpy(&sent, from, bytes);
+    poison(place, bytes);
     block->landings.push_back({barrier, [=] {
-                                   memcpy(place, &word, sizeof word);
-                                   signal_mbarrier(*block, barrier, 0, -(int64_t)sizeof word, site);
+                                   memcpy(place, &sent, bytes);
+                                   signal_mbarrier(*block, barrier, 0, -(int64_t)bytes, site);
                                }});
 }
 

@@ -59,6 +59,25 @@ FV_DEVICE void fv_cluster_send(int rank, uint32_t to, uint32_t word, uint32_t ba
                  : "memory");
 }
 
+/* The same for 16 aligned bytes. */
+FV_DEVICE void fv_cluster_send_chunk(int rank, uint32_t to, uint4 chunk, uint32_t barrier) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
+            "r"(fv_address_in(rank, to)),
+        "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w), "r"(fv_address_in(rank, barrier))
+        : "memory");
+}
+
+/* For wgmma's descriptors, which leave a block's rank out, the address of a byte of its shared memory is a
+ * constant: that follows the 1 KiB that the chip reserves. They then take no registers. */
+FV_DEVICE constexpr uint32_t fv_operand_address(size_t byte) { return 1024 + (uint32_t)byte; }
+
+/* fv_shared_memory, in a kernel that counts on that. */
+FV_DEVICE char *fv_operand_memory() {
+    if ((fv_shared_address(fv_shared_memory()) & 0x3ffff) != fv_operand_address(0)) __trap();
+    return fv_shared_memory();
+}
+
 /* fv_stack_load into each of the first `blocks` blocks, reading global memory once. */
 FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *map, fv_stack_place at,
                                   uint32_t barrier) {

@@ -74,8 +74,8 @@ FV_DEVICE void add_fixed_tile(const backward_params *params, backward_shared *sh
     float d[16];
     /* The adders still have two strips of the last tile, and the next tile waits for this product. */
     fv_wgmma_fence();
-    start_second_dq<TYPE, true>(dq, sh);
-    start_strip<TYPE>(d, sh, 0, weights);
+    start_second_dq<TYPE, true>(dq);
+    start_strip<TYPE>(d, 0, weights, true);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; strip++) {
         fv_wgmma_wait<0>();
@@ -84,7 +84,7 @@ FV_DEVICE void add_fixed_tile(const backward_params *params, backward_shared *sh
         uint32_t pairs[8];
 #pragma unroll
         for (int n = 0; n < 8; n++) pairs[n] = fv_pack<FV_BFLOAT16>(d[2 * n], d[2 * n + 1]);
-        if (strip + 1 < STRIPS) start_strip<TYPE>(d, sh, strip + 1, weights);
+        if (strip + 1 < STRIPS) start_strip<TYPE>(d, strip + 1, weights, strip + 1 < VALUE_STRIPS);
         const bool small[2] = {all_below(pairs, 0, scales[0].limit), all_below(pairs, 1, scales[1].limit)};
         if (!(small[0] && small[1])) {
             uint32_t *to = set_aside<D>(params, lane.chunk) + 8 * strip;
@@ -101,7 +101,7 @@ FV_DEVICE void add_fixed_tile(const backward_params *params, backward_shared *sh
             *(uint4 *)(sh->strips + lane.chunk + chunk_offset(strip, half)) =
                 make_uint4(pairs[4 * half], pairs[4 * half + 1], pairs[4 * half + 2], pairs[4 * half + 3]);
         fv_barrier_arrive(SLOT_FULL + strip % 2, 2 * FV_WARPGROUP);
-        count_strip<D>(params, lane.chunk, strip);
+        end_strip<D, STRIPS>(params, sh, lane, strip);
     }
 #pragma unroll 1
     for (int i = 0; i < 2 && __any_sync(~0u, large[0] | large[1]); i++)

@@ -43,11 +43,12 @@ FV_DEVICE void add_float_tile(const backward_params *params, backward_shared *sh
 
     /* dq's product goes behind the first two strips, so that there are adds to make meanwhile. */
     float d[2][16];
-    start_strip<TYPE>(d[0], sh, 0, weights);
+    start_strip<TYPE>(d[0], 0, weights, true);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; strip++) {
-        if (strip + 1 < STRIPS) start_strip<TYPE>(d[(strip + 1) % 2], sh, strip + 1, weights);
-        if (strip == 0) start_second_dq<TYPE, false>(dq, sh);
+        if (strip + 1 < STRIPS)
+            start_strip<TYPE>(d[(strip + 1) % 2], strip + 1, weights, strip + 1 < VALUE_STRIPS);
+        if (strip == 0) start_second_dq<TYPE, false>(dq);
         if (strip < 2)
             fv_wgmma_wait<2>();
         else if (strip + 1 < STRIPS)
@@ -57,6 +58,6 @@ FV_DEVICE void add_float_tile(const backward_params *params, backward_shared *sh
         if (strip == 2) leave_tile(dq, sh);
         fv_wgmma_pin(d[strip % 2]);
         add_float_strip(rows, strip, d[strip % 2], lane.chunk / FV_CHUNK_BYTES & 4);
-        count_strip<D>(params, lane.chunk, strip);
+        end_strip<D, STRIPS>(params, sh, lane, strip);
     }
 }

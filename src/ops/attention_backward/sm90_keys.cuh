@@ -9,11 +9,12 @@
 #include "ops/attention_backward/sm90_float_adds.cuh"
 #include "ops/attention_backward/sm90_row_end.cuh"
 #include "ops/attention_backward/sm90_row_start.cuh"
+#include "ops/attention_backward/sm90_shared_adds.cuh"
 
-/* Takes the thread block's n-th tile. Returns its order's `next`. */
+/* Takes the thread block's n-th tile, and counts it if it is shared. Returns its order's `next`. */
 template <int TYPE, int D, bool REPEATABLE>
-FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32_t n, const key_lane &lane,
-                           float (&dq)[PART_PANELS * 32]) {
+FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32_t n, uint32_t *shared_tiles,
+                           const key_lane &lane, float (&dq)[PART_PANELS * 32]) {
     tile_order *order = &sh->order[n % 2];
     fv_mbarrier_wait(fv_shared_address(&order->ready), n / 2 % 2);
     key_weights weights = {fv_load_fragment<true>(lane.weights),
@@ -22,9 +23,13 @@ FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32
     if (__any_sync(~0u, order->live == 0)) {
         fv_pipe_release(&order->pipe);
         fv_pipe_release(&sh->part[1]);
+        fv_arrive(&sh->first_part_read);
         if (lane.chunk == 0) count_steps(&p->pace, TILE_STEPS);
     } else if constexpr (REPEATABLE) {
         add_fixed_tile<TYPE, D>(p, sh, order, lane, weights, dq);
+    } else if (__any_sync(~0u, order->shared)) {
+        add_shared_tile<TYPE, D>(p, sh, order, lane, *shared_tiles, weights, dq);
+        ++*shared_tiles;
     } else {
         add_float_tile<TYPE, D>(p, sh, order, lane, weights, dq);
     }
@@ -33,7 +38,7 @@ FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32
 
 template <int TYPE, int D, bool REPEATABLE>
 FV_DEVICE void run_keys(const backward_params *p, backward_shared *sh) {
-    uint32_t tiles = 0, sweeps = 0;
+    uint32_t tiles = 0, shared_tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
          index = next, blocks++) {
         find_norms<TYPE, D>(sh, blocks);
@@ -43,12 +48,13 @@ FV_DEVICE void run_keys(const backward_params *p, backward_shared *sh) {
         if (!REPEATABLE) place_float_lane(&lane, p->sums.keys.rows);
         float dq[PART_PANELS * 32] = {};
         for (bool mending = false;; mending = true) {
-            do next = add_tile<TYPE, D, REPEATABLE>(p, sh, tiles++, lane, dq);
+            do next = add_tile<TYPE, D, REPEATABLE>(p, sh, tiles++, &shared_tiles, lane, dq);
             while (next == FV_SAME_BLOCK);
+            fv_pipe_release(&sh->heads);
             if (!must_mend(p, sh, sweeps++, mending)) break;
+            pass_over_out<1>(sh, tiles + sweeps - 1);
         }
-        fv_pipe_release(&sh->heads);
-        finish_dq<TYPE, D, 1>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + blocks, dq, NULL);
+        finish_dq<TYPE, D, 1>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + sweeps - 1, dq, NULL);
     }
     if (REPEATABLE) dismiss_adders(sh);
 }

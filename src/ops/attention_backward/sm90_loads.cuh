@@ -12,25 +12,14 @@ struct own_rows {
     uint32_t row[OWN_ROWS];
 };
 
-template <int FIRST, int END, bool ONCE>
+template <int FIRST, int END>
 FV_DEVICE void copy_rows(const char *panels, const own_rows &rows, uint32_t thread) {
     uint32_t target = fv_shared_address(panels) + fv_swizzle((int)(thread & ~7u), (int)(thread % 8));
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; i++)
-        fv_copy_panels<FIRST, END, ONCE>((target ^ i * FV_CHUNK_BYTES) + i * FV_PANEL_ROW_BYTES,
-                                         rows.matrix + (uint64_t)rows.row[i] * rows.row_bytes,
-                                         rows.live >> i & 1);
-}
-
-/* Heads that the block lacks are not live. */
-FV_DEVICE own_rows head_rows(const backward_params *p, const fv_tensor *t, int32_t index, uint32_t thread) {
-    fv_head_block band = band_at(p, index, (int)(thread / BAND_ROWS));
-    int first = (int)(thread & OWN_ROWS);
-    own_rows rows = {fv_head_rows(t, band) + thread % 8 * FV_CHUNK_BYTES, fv_head_bytes(t),
-                     ((1u << band.count) - 1) >> first};
-#pragma unroll
-    for (int i = 0; i < OWN_ROWS; i++) rows.row[i] = present_row(band, first + i);
-    return rows;
+        fv_copy_panels<FIRST, END, false>((target ^ i * FV_CHUNK_BYTES) + i * FV_PANEL_ROW_BYTES,
+                                          rows.matrix + (uint64_t)rows.row[i] * rows.row_bytes,
+                                          rows.live >> i & 1);
 }
 
 FV_DEVICE own_rows key_rows(const fv_attention_inputs *in, const tile_order *order, uint32_t thread) {
@@ -49,20 +38,55 @@ FV_DEVICE own_rows key_rows(const fv_attention_inputs *in, const tile_order *ord
 }
 
 /* The rows are found anew for each part, since there are no registers to keep their addresses. */
-template <int PANELS, bool ONCE, typename Rows>
-FV_DEVICE void send_tile(backward_shared *sh, uint32_t use, Rows find_rows) {
+template <int PART, int D>
+FV_DEVICE void send_keys(const backward_params *p, backward_shared *sh, const tile_order *order,
+                         uint32_t use) {
     uint32_t thread = fv_kept(threadIdx.x);
-    own_rows rows = find_rows(thread);
-    fv_pipe_reserve(&sh->part[0], use);
-    copy_rows<0, PART_PANELS, ONCE>(sh->kv, rows, thread);
-    fv_pipe_send(&sh->part[0]);
+    own_rows rows = key_rows(&p->a.in, order, thread);
+    fv_pipe_reserve(&sh->part[PART], use);
+    copy_rows<PART * PART_PANELS, PART ? D / FV_PANEL_COLUMNS : PART_PANELS>(sh->kv, rows, thread);
+    fv_pipe_send(&sh->part[PART]);
     /* Passes on what this thread has seen of the order. */
-    if (thread == 0) fv_arrive(&sh->part[0].full);
-    thread = fv_kept(thread);
-    rows = find_rows(thread);
-    fv_pipe_reserve(&sh->part[1], use);
-    copy_rows<PART_PANELS, PANELS, ONCE>(sh->kv, rows, thread);
-    fv_pipe_send(&sh->part[1]);
+    if (thread == 0) fv_arrive(&sh->part[PART].full);
+}
+
+/* For one thread. Heads that the block lacks become zeros. Bulk copies leave the memory queue to the warps
+ * that end the last row and start the next. */
+FV_DEVICE void load_heads(const backward_params *p, const fv_heads_map *map, int32_t index, char *to,
+                          int first, int end, fv_pipe *pipe) {
+    uint32_t band = (uint32_t)index * BANDS, token = band >> p->band_shift;
+#pragma unroll 1
+    for (int panel = first; panel < end; panel++)
+        fv_heads_load(fv_shared_address(to) + panel * FV_PANEL_BYTES, map, (int)token,
+                      panel * FV_PANEL_ROW_BYTES, fv_shared_address(&pipe->full),
+                      (int)(band - (token << p->band_shift)) * BAND_ROWS);
+}
+
+template <int PART, int D>
+FV_DEVICE void send_q_and_dout(const backward_params *p, backward_shared *sh, int32_t index) {
+    if (FV_THREAD == 0) {
+        if (PART == 0)
+            fv_mbarrier_arrive_expect(fv_shared_address(&sh->heads.full),
+                                      FV_TILE_ROWS * (D + FV_VALUE_DIM) * 2);
+        int first = PART * PART_PANELS, end = first + PART_PANELS;
+        load_heads(p, &p->dout_map, index, sh->dout, first, end, &sh->heads);
+        load_heads(p, &p->q_map, index, sh->q, first, PART ? D / FV_PANEL_COLUMNS : end, &sh->heads);
+    }
+    __syncwarp();
+}
+
+FV_DEVICE void send_out(const backward_params *p, backward_shared *sh, int32_t index, uint32_t use) {
+#pragma unroll 1
+    for (int part = 0; part < PARTS; part++) {
+        fv_pipe *pipe = &sh->part[part];
+        fv_pipe_reserve(pipe, use);
+        fv_arrive(&pipe->full);
+        if (FV_THREAD == 0) {
+            fv_mbarrier_arrive_expect(fv_shared_address(&pipe->full), PART_PANELS * FV_PANEL_BYTES);
+            load_heads(p, &p->out_map, index, sh->kv, part * PART_PANELS, (part + 1) * PART_PANELS, pipe);
+        }
+        __syncwarp();
+    }
 }
 
 /* Asks L2 for what ends one row and starts the next. */
@@ -78,29 +102,30 @@ FV_DEVICE void prefetch_rows(const backward_params *p, int32_t index, int32_t ne
 
 template <int D>
 FV_DEVICE void run_loads(const backward_params *p, backward_shared *sh) {
-    uint32_t use = 0, tiles = 0, sweeps = 0;
-    for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
-         index = next, blocks++) {
-        /* Taken anew each time, or what follows from it would be kept in registers that there are not. */
-        uint32_t thread = fv_kept(threadIdx.x);
-        own_rows dout = head_rows(p, &p->a.dout, index, thread);
-        fv_pipe_reserve(&sh->heads, blocks);
-        copy_rows<0, FV_VALUE_PANELS, true>(sh->dout, dout, thread);
-        copy_rows<0, D / FV_PANEL_COLUMNS, true>(sh->q, head_rows(p, &p->a.in.q, index, thread), thread);
-        fv_pipe_send(&sh->heads);
+    uint32_t tiles = 0, sweeps = 0;
+    for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
+        fv_mbarrier_wait(fv_shared_address(&sh->first_part_read), ~tiles & 1);
+        send_q_and_dout<0, D>(p, sh, index);
+        bool begun = false;
         for (bool mending = false;; mending = true) {
             do {
                 tile_order *order = &sh->order[tiles % 2];
-                fv_pipe_await(&order->pipe, tiles++ / 2);
+                fv_pipe_await(&order->pipe, tiles / 2);
                 next = fv_uniform(order->next);
-                send_tile<D / FV_PANEL_COLUMNS, false>(
-                    sh, use++, [&](uint32_t t) { return key_rows(&p->a.in, order, t); });
+                send_keys<0, D>(p, sh, order, tiles + sweeps);
+                if (!begun) {
+                    /* The key warps free these after every sweep, just before the tile's second part. */
+                    fv_pipe_reserve(&sh->heads, sweeps);
+                    send_q_and_dout<1, D>(p, sh, index);
+                }
+                send_keys<1, D>(p, sh, order, tiles + sweeps);
+                tiles++, begun = true;
             } while (next == FV_SAME_BLOCK);
             if (!mending) prefetch_rows(p, index, next);
+            /* A second sweep is rare, so out does not wait to hear of one. */
+            send_out(p, sh, index, tiles + sweeps);
             if (!must_mend(p, sh, sweeps++, mending)) break;
         }
-        send_tile<FV_VALUE_PANELS, true>(sh, use++,
-                                         [&](uint32_t t) { return head_rows(p, &p->a.out, index, t); });
     }
     fv_pipe_drain();
 }

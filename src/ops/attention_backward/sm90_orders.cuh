@@ -6,6 +6,7 @@
 #include "gpu/tile/tile_walk.cuh"
 #include "ops/attention_backward/sm90_lists.cuh"
 #include "ops/attention_backward/sm90_prefetch.cuh"
+#include "ops/attention_backward/sm90_tickets.cuh"
 
 /* Lane l has slots l and l + 32: their keys, or the entries of a list. */
 struct tile_keys {
@@ -32,14 +33,10 @@ FV_DEVICE tile_keys read_tile(const backward_params *p, int32_t index, fv_row_sl
 
 FV_DEVICE bool any_live(tile_keys keys) { return __any_sync(~0u, max(keys.of[0], keys.of[1]) >= 0); }
 
-FV_DEVICE int32_t draw_block(const backward_params *p) {
-    return fv_queued_block(&p->queue, fv_uniform(fv_lane() ? 0 : atomicAdd(p->queue.counter, 1)));
-}
-
 /* Writes the thread block's n-th. */
 template <bool REPEATABLE>
 FV_DEVICE void write_order(const backward_params *p, tile_order *order, uint32_t n, tile_keys keys,
-                           bool listed, int32_t next, uint32_t lap) {
+                           bool listed, bool mending, int32_t next, uint32_t lap) {
     fv_pipe_reserve(&order->pipe, n / 2);
     uint64_t live = fv_slots_where(keys.of[0] >= 0, keys.of[1] >= 0);
 #pragma unroll
@@ -47,15 +44,19 @@ FV_DEVICE void write_order(const backward_params *p, tile_order *order, uint32_t
         uint64_t own = listed ? live & fv_slots_where(keys.of[0] >> band & 1, keys.of[1] >> band & 1) : live;
         if (fv_lane() == 0) order->live_in[band] = own;
     }
+    /* The first slot of a shared tile is live. */
+    bool shared =
+        !mending && (partners_split_token(p) || (listed && keys.of[0] >= 0 && keys.of[0] & SHARED_ENTRY));
     if (listed) keys = {keys.of[0] >> ENTRY_SHIFT, keys.of[1] >> ENTRY_SHIFT};
     int32_t last_key = __reduce_max_sync(~0u, max(keys.of[0], keys.of[1]));
 #pragma unroll
     for (int i = 0; i < 2; i++)
         order->keys[fv_lane() + 32 * i] =
             keys.of[i] >= 0 ? keys.of[i] : ~(int32_t)((2 * blockIdx.x + fv_lane() + 32 * i) % SPARE_ROWS);
-    if (fv_lane() == 0) order->live = live, order->next = next, order->last_key = last_key;
+    if (fv_lane() == 0)
+        order->live = live, order->next = next, order->last_key = last_key, order->shared = shared;
     fv_arrive(&order->pipe.full);
-    if (p->laps) request_prefetch(order, (uint8_t)lap);
+    if (p->laps) request_prefetch(order, (int32_t)lap);
 #pragma unroll
     for (int i = 0; REPEATABLE && i < 2; i++)
         order->scales[fv_lane() + 32 * i] = keys.of[i] < 0 ? 0 : fv_key_scale(&p->sums.keys, keys.of[i]);
@@ -64,11 +65,11 @@ FV_DEVICE void write_order(const backward_params *p, tile_order *order, uint32_t
 template <bool REPEATABLE>
 FV_DEVICE void run_orders(const backward_params *p, backward_shared *sh) {
     const fv_attention_inputs *in = &p->a.in;
-    uint32_t tiles = 0, sweeps = 0;
+    uint32_t tiles = 0, sweeps = 0, rows = 0;
     int32_t row_tiles = p->pace.least;
     for (int32_t index = (int32_t)blockIdx.x, next = 0; index != FV_NO_BLOCK; index = next) {
         /* A row is much like the one before. */
-        bool paced = index < p->pace.last && row_tiles >= p->pace.least;
+        bool paced = p->laps && index < p->pace.last && row_tiles >= p->pace.least;
         row_tiles = 0;
         for (bool mending = false;; mending = true) {
             /* Or what follows from it would be kept for a second sweep, in registers that there are not. */
@@ -77,15 +78,16 @@ FV_DEVICE void run_orders(const backward_params *p, backward_shared *sh) {
             fv_row_slots slots = fv_slots_of(in, band_at(p, index, 0).token);
             bool listed = length != NOT_LISTED;
             if (listed) slots.end = length;
+            if (!band_at(p, index, 0).count) slots = {}; /* the partner of an odd last token */
             int32_t count = (slots.end + FV_TILE_ROWS - 1) / FV_TILE_ROWS;
-            timetable_entry entry = look_up(&p->pace, index, count);
+            timetable_entry entry = look_up(&p->pace, index & -p->cluster, count);
             int32_t first = entry.first_tile;
             /* An order says whether it is the row's last, so a tile is held until the next is found. */
             tile_keys held = {FV_DEAD, FV_DEAD};
             bool begun = false;
             /* The last order's wait for its time comes late, or it would hold up the next one's reads. */
             auto let_start = [&] {
-                if (paced && !mending) keep_pace(&p->pace, entry, row_tiles);
+                if (paced && !mending) keep_pace(&p->pace, entry, row_tiles, sh->order[tiles % 2].slack);
                 fv_arrive(&sh->order[(tiles - 1) % 2].ready);
                 if (entry.weight != TILE_STEPS && fv_lane() == 0)
                     count_steps(&p->pace, entry.weight - TILE_STEPS);
@@ -100,8 +102,8 @@ FV_DEVICE void run_orders(const backward_params *p, backward_shared *sh) {
                 if (!last && !any_live(keys)) continue;
                 if (last || any_live(held)) {
                     if (begun) let_start();
-                    if (last && !mending) next = draw_block(p);
-                    write_order<REPEATABLE>(p, &sh->order[tiles % 2], tiles, held, listed,
+                    if (last && !mending) next = draw_block(p, sh, rows++);
+                    write_order<REPEATABLE>(p, &sh->order[tiles % 2], tiles, held, listed, mending,
                                             last ? next : FV_SAME_BLOCK, entry.lap + wrapped);
                     tiles++, begun = true;
                 }

@@ -6,6 +6,9 @@
  * start at even intervals, each with the tile that the others are at, and wrap round. A row that has more
  * or fewer tiles than the timetable is stretched to fit.
  *
+ * Within a unit, thread blocks are due at different moments, so that their requests reach device memory
+ * evenly.
+ *
  * A counter of the steps that all have taken tells the time. A thread block that is early waits, but not for
  * long. The order of a row's tiles depends on the timetable alone, and no result on the waits. */
 #pragma once
@@ -17,11 +20,22 @@ enum {
     TILE_STEPS = 256 * TILE_PARTS,
     MOST_TILES = 4096,
     ROW_CHANGE = 1, /* the time that it takes */
-    MOST_POLLS = 20
+    MOST_POLLS = 32
 };
 
-/* How early a tile may start. Less keeps more in L2, but leaves thread blocks waiting for each other. */
-#define PACE_SLACK 2.0f
+/* The slack is how early a tile may start. Less keeps more in L2, but leaves thread blocks waiting for each
+ * other. So it goes by the load: the share of L2 that one unit of time fills with keys that are new in the
+ * lap. */
+#define MOST_SLACK 3.5f
+#define FIRST_SLACK 1.0f
+#define LEAST_SLACK 0.7f
+#define LIGHT_LOAD 0.08f
+#define CROWDED_LOAD 0.15f
+
+FV_DEVICE float slack_at(float load) {
+    return MOST_SLACK -
+           (MOST_SLACK - LEAST_SLACK) * __saturatef((load - LIGHT_LOAD) / (CROWDED_LOAD - LIGHT_LOAD));
+}
 
 struct pace_params {
     uint32_t *steps;
@@ -30,12 +44,13 @@ struct pace_params {
     int32_t period; /* its time, with the change of rows */
     int32_t last;   /* the last wave of head blocks starts here; none of it waits */
     float rate;     /* steps in a unit of time */
-    float lead;     /* the counter reads rate * (time - lead) when a tile may start */
+    float lead;     /* the counter reads rate * (time - lead) when a tile is due */
+    float load;     /* if every key is new */
 };
 
 /* The tokens of a block are taken to share most of their keys. */
-static inline pace_params plan_pace(uint32_t *steps, int32_t grid, int32_t blocks, int64_t slots,
-                                    int tokens) {
+static inline pace_params plan_pace(uint32_t *steps, int32_t grid, int32_t blocks, int64_t slots, int tokens,
+                                    float tile_load) {
     int64_t token_tiles = fv_clamp(fv_ceil_div(slots, FV_TILE_ROWS), 1, MOST_TILES);
     int32_t tiles = (int32_t)(token_tiles * (tokens + 2) / 3), period = tiles + ROW_CHANGE;
     return {steps,
@@ -44,14 +59,15 @@ static inline pace_params plan_pace(uint32_t *steps, int32_t grid, int32_t block
             period,
             tiles > 1 && blocks > 2 * grid ? blocks - grid : 0,
             (float)TILE_STEPS * (float)grid * (float)tiles / (float)period,
-            (float)tiles / 2 - 0.5f + PACE_SLACK * (float)tiles / (float)token_tiles};
+            (float)tiles / 2 - 0.5f,
+            (float)grid * tile_load};
 }
 
 struct timetable_entry {
     int32_t first_tile;
     int32_t weight; /* the steps that each tile counts as */
     uint32_t lap;   /* counts the timetable's passes through a row's tiles, from 1 */
-    uint32_t due;   /* the count at which the first tile may start; it wraps round */
+    uint32_t due;   /* the count at which the first tile is due; it wraps round */
 };
 
 FV_DEVICE timetable_entry look_up(const pace_params *pace, int32_t index, int32_t row_tiles) {
@@ -70,9 +86,13 @@ FV_DEVICE void count_steps(const pace_params *pace, int32_t steps, uint32_t zero
     atomicAdd(pace->steps + zero, (uint32_t)steps);
 }
 
-/* Waits until a row's `nth` tile is due. */
-FV_DEVICE void keep_pace(const pace_params *pace, const timetable_entry &entry, int32_t nth) {
-    uint32_t due = entry.due + (int32_t)(pace->rate * (1.0f / TILE_STEPS) * (float)(nth * entry.weight));
+/* Waits until a row's `nth` tile may start. */
+FV_DEVICE void keep_pace(const pace_params *pace, const timetable_entry &entry, int32_t nth, float slack) {
+    /* Multiples of the golden ratio spread evenly. Partners get the same. */
+    float moment = (float)((blockIdx.x >> 1) * 0x9e3779b9) * 0x1p-32f;
+    uint32_t due =
+        entry.due +
+        (int32_t)(pace->rate * ((1.0f / TILE_STEPS) * (float)(nth * entry.weight) + moment - slack));
 #pragma unroll 1
     for (int poll = 0; poll < MOST_POLLS && (int32_t)(due - *(volatile uint32_t *)pace->steps) > 0; poll++)
         __nanosleep(200);

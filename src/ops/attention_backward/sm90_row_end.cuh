@@ -24,6 +24,13 @@ FV_DEVICE void stage_dq(uint32_t place, float *d, const float2 (&mean)[16], cons
     fv_store_fragment<false>(place, fv_round_fragment<TYPE>(d));
 }
 
+/* For a row that is swept again. */
+template <int PART>
+FV_DEVICE void pass_over_out(backward_shared *sh, uint32_t use) {
+    for (int part = PART; part < PARTS; part++) fv_pipe_await(&sh->part[part], use);
+    for (int part = PART; part < PARTS; part++) fv_pipe_release(&sh->part[part]);
+}
+
 /* `dq` has the columns of one part of the tile that `use` names. With part 0 go those past 511, in `last`. */
 template <int TYPE, int D, int PART>
 FV_DEVICE void finish_dq(const backward_params *p, backward_shared *sh, fv_head_block band, uint32_t use,

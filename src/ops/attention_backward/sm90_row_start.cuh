@@ -1,6 +1,7 @@
 /* What is worked out for each head while a row's first tile is on its way. See sm90.cu. */
 #pragma once
 
+#include "gpu/ptx/mma.cuh"
 #include "ops/attention_backward/sm90_state.cuh"
 #include "rules/softmax.h"
 
@@ -14,23 +15,51 @@ FV_DEVICE float diagonal(const float (&d)[32], int i) {
     return __shfl_sync(~0u, own, column / 2, 4);
 }
 
+/* Of this thread's two rows of a matrix. */
+template <int TYPE>
+FV_DEVICE float2 squared_norms(uint32_t matrix, int panels) {
+    float d[32] = {};
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel++) {
+        uint64_t both = fv_descriptor(matrix + panel * FV_PANEL_BYTES);
+        fv_wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < 4; k++)
+            fv_wgmma<TYPE, 64, false, false>(d, fv_descriptor_advance(both, 32 * k),
+                                             fv_descriptor_advance(both, 32 * k), true);
+        fv_wgmma_commit();
+    }
+    fv_wgmma_wait<0>();
+    fv_wgmma_pin(d);
+    return make_float2(diagonal(d, 0), diagonal(d, 1));
+}
+
 /* The key warps find the norms that end_sweep needs. */
 template <int TYPE, int D>
 FV_DEVICE void find_norms(backward_shared *sh, int32_t blocks) {
-    float d[2][32];
     fv_pipe_await(&sh->heads, blocks);
-    fv_start_product<TYPE, 0, D / FV_PANEL_COLUMNS>(d[0], fv_shared_address(sh->q), fv_shared_address(sh->q));
-    fv_start_product<TYPE, 0, FV_VALUE_PANELS>(d[1], fv_shared_address(sh->dout),
-                                               fv_shared_address(sh->dout));
-    fv_wgmma_wait<0>();
-    fv_wgmma_pin(d[0]);
-    fv_wgmma_pin(d[1]);
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        uint32_t norms = fv_pack<FV_BFLOAT16>(diagonal(d[0], i), diagonal(d[1], i));
-        if (fv_lane() % 4 == 0) sh->norms[fv_fragment_row(i)] = norms;
-    }
+    float2 q = squared_norms<TYPE>(OPERAND(q), D / FV_PANEL_COLUMNS),
+           dout = squared_norms<TYPE>(OPERAND(dout), FV_VALUE_PANELS);
+    if (fv_lane() % 4 < 2)
+        sh->norms[fv_fragment_row(fv_lane() % 2)] =
+            fv_lane() % 2 ? fv_pack<FV_BFLOAT16>(q.y, dout.y) : fv_pack<FV_BFLOAT16>(q.x, dout.x);
     fv_barrier_arrive(NORMS_WRITTEN, 2 * FV_WARPGROUP);
+}
+
+/* A dot product of each quad's numbers, on the diagonals of two products. */
+struct quad_dot {
+    float d[2][4];
+};
+
+template <int TYPE>
+FV_DEVICE void add_to_dot(quad_dot *dot, uint4 x, uint4 y) {
+    fv_mma<TYPE>(dot->d[0], {x.x, x.y, x.z, x.w}, y.x, y.z);
+    fv_mma<TYPE>(dot->d[1], {x.x, x.y, x.z, x.w}, y.y, y.w);
+}
+
+FV_DEVICE float dot_of(const quad_dot &dot) {
+    int quad = fv_lane() / 4;
+    return __shfl_sync(~0u, quad % 2 ? dot.d[0][1] + dot.d[1][3] : dot.d[0][0] + dot.d[1][2], quad / 2, 4);
 }
 
 /* The score warps find delta = dout . out and the other terms, and add to d_sink. A quad has its two rows of
@@ -59,16 +88,15 @@ FV_DEVICE void find_terms(const backward_params *p, backward_shared *sh, fv_head
     float offset = shares.keys > 0 ? lse * FV_LOG2_E - log2f(shares.keys) : INFINITY;
 
     fv_pipe_await(&sh->heads, blocks);
-    float deltas[2] = {};
+    quad_dot dots[2] = {};
 #pragma unroll
-    for (int n = 0; n < 2; n++) {
-#pragma unroll
-        for (int c = 0; c < VECTORS; c++)
-            deltas[n] += fv_dot_vectors<TYPE>(
-                out[n][c], *(const uint4 *)(sh->dout + c / 2 * FV_PANEL_BYTES +
-                                            fv_swizzle(fv_fragment_row(n), c % 2 * 4 + fv_lane() % 4)));
+    for (int e = 0; e < 2 * VECTORS; e++) {
+        int n = e % 2, c = e / 2;
+        add_to_dot<TYPE>(&dots[n], out[n][c],
+                         *(const uint4 *)(sh->dout + c / 2 * FV_PANEL_BYTES +
+                                          fv_swizzle(fv_fragment_row(n), c % 2 * 4 + fv_lane() % 4)));
     }
-    deltas[0] = fv_quad_sum(deltas[0]), deltas[1] = fv_quad_sum(deltas[1]);
+    const float deltas[2] = {dot_of(dots[0]), dot_of(dots[1])};
     /* An empty row's dout may hold anything. */
     float delta = lse == -INFINITY ? 0 : i ? deltas[1] : deltas[0];
     if (fv_lane() % 4 < 2) {

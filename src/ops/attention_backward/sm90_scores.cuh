@@ -21,25 +21,22 @@ FV_DEVICE void start_dq(float (&d)[N / 2], const fv_fragment &f, uint32_t tile, 
 }
 
 /* Adds p * k past column 511 to the mean, with d as room. Rounding to nearest would lose a long row's later
- * tiles, so the point at which the sums round up moves with a key of the tile. */
+ * tiles, so the bits that are cut off afterwards start from a hash of one of the tile's keys. */
 template <int TYPE>
 FV_DEVICE void add_to_mean(uint32_t (&mean)[16], float (&d)[32], const fv_fragment &weights, uint32_t tile,
                            const tile_order *order) {
+    uint32_t dither = (uint32_t)order->last_key * 0x9e3779b9;
 #pragma unroll
-    for (int e = 0; e < 16; e++) {
-        float2 pair = fv_unpack<FV_BFLOAT16>(mean[e]);
-        d[2 * e] = pair.x, d[2 * e + 1] = pair.y;
-    }
+    for (int e = 0; e < 32; e++)
+        d[e] = __uint_as_float(__byte_perm(mean[e / 2], dither, e % 2 ? 0x3276 : 0x1076));
     fv_wgmma_fence();
     start_dq<TYPE, 64>(d, weights, tile, FV_VALUE_PANELS);
     fv_wgmma_commit();
-    uint32_t dither = (uint32_t)order->last_key * 0x9e3779b9 >> 16;
     fv_wgmma_wait<0>();
     fv_wgmma_pin(d);
 #pragma unroll
     for (int e = 0; e < 16; e++)
-        mean[e] =
-            __byte_perm(__float_as_uint(d[2 * e]) + dither, __float_as_uint(d[2 * e + 1]) + dither, 0x7632);
+        mean[e] = __byte_perm(__float_as_uint(d[2 * e]), __float_as_uint(d[2 * e + 1]), 0x7632);
 }
 
 /* Returns the order's `next`. `place` is where a thread's part of ds goes. */
@@ -47,13 +44,13 @@ template <int TYPE, int D, bool REPEATABLE>
 FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, uint32_t use, tile_order *order,
                              uint32_t place, uint32_t thread, float boost, bool mending, score_sums *sums) {
     constexpr bool HAS_LAST = D > FV_VALUE_DIM;
-    uint32_t tile = fv_shared_address(sh->kv), p_place = place + P_OFFSET;
+    uint32_t tile = OPERAND(kv), p_place = place + P_OFFSET;
     const head_terms *terms = sh->terms + thread / 4 + thread / 32 * 8;
     float d[32];
     fv_pipe_await(&sh->part[0], use);
-    fv_start_product<TYPE, 0, PART_PANELS>(d, fv_shared_address(sh->q), tile);
+    fv_start_product<TYPE, 0, PART_PANELS>(d, OPERAND(q), tile);
     fv_pipe_await(&sh->part[1], use);
-    fv_start_product<TYPE, PART_PANELS, D / FV_PANEL_COLUMNS>(d, fv_shared_address(sh->q), tile);
+    fv_start_product<TYPE, PART_PANELS, D / FV_PANEL_COLUMNS>(d, OPERAND(q), tile);
     uint64_t live = order->live_in[thread / 32];
     const float offset[2] = {terms[0].offset, terms[8].offset};
     fv_wgmma_wait<0>();
@@ -65,7 +62,7 @@ FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, uint
     fv_fragment weights = fv_round_fragment<TYPE>(d), f;
     if constexpr (HAS_LAST) add_to_mean<TYPE>(sums->last.mean, d, weights, tile, order);
 
-    fv_start_product<TYPE, 0, FV_VALUE_PANELS>(d, fv_shared_address(sh->dout), tile);
+    fv_start_product<TYPE, 0, FV_VALUE_PANELS>(d, OPERAND(dout), tile);
     const float delta[2] = {terms[0].delta, terms[8].delta};
     if constexpr (!HAS_LAST) fv_store_fragment<false>(p_place, weights);
     fv_wgmma_wait<0>();
@@ -132,18 +129,19 @@ FV_DEVICE void run_scores(const backward_params *p, backward_shared *sh) {
                 fv_kept(fv_shared_address(sh->ds) + fv_fragment_offset<false>(fv_warp_in_group()));
             uint32_t thread = fv_kept(threadIdx.x % FV_WARPGROUP);
             do
-                next = score_tile<TYPE, D, REPEATABLE>(p, sh, tiles + blocks, &sh->order[tiles % 2], place,
+                next = score_tile<TYPE, D, REPEATABLE>(p, sh, tiles + sweeps, &sh->order[tiles % 2], place,
                                                        thread, boost, mending, &sums),
                 tiles++;
             while (next == FV_SAME_BLOCK);
             end_sweep(sh, &sums.heads, boost, sweeps, mending);
             if (!must_mend(p, sh, sweeps++, mending)) break;
+            pass_over_out<0>(sh, tiles + sweeps - 1);
             start_mending(sh, &sums.heads, boost);
 #pragma unroll
             for (uint32_t &pair : sums.last.mean) pair = 0;
         }
 
-        finish_dq<TYPE, D, 0>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + blocks, sums.dq,
+        finish_dq<TYPE, D, 0>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + sweeps - 1, sums.dq,
                               &sums.last);
         index = next;
     }

@@ -1,7 +1,9 @@
 /* What the warpgroups of Hopper's backward share. See sm90.cu. */
 #pragma once
 
+#include "gpu/ptx/cluster.cuh"
 #include "gpu/tile/fragment.cuh"
+#include "gpu/tile/heads_map.cuh"
 #include "gpu/tile/key_stage.cuh"
 #include "ops/attention_backward/gpu_sums.cuh"
 #include "ops/attention_backward/sm90_pace.cuh"
@@ -30,16 +32,20 @@ constexpr int DQ_WIDTH = REPEATABLE ? 128 : 256;
 constexpr uint32_t P_OFFSET = (uint32_t)-FV_PANEL_BYTES;
 
 struct backward_params {
+    fv_heads_map q_map, dout_map, out_map;
     fv_attention_backward_args a;
     fv_gradient_sums sums;
     fv_block_queue queue;
     pace_params pace;
+    int32_t cluster;    /* 2 if the thread blocks have partners, or else 1 */
     int32_t band_shift; /* a token has 2 to this power bands */
+    int32_t sorts;      /* whether a row whose ids are out of order is listed for that alone */
     /* Each may be NULL. */
     int32_t *list_lengths; /* for each block; see sm90_lists.cuh */
     uint32_t *large_pairs; /* a tile's room for each thread block; see sm90_fixed_adds.cuh */
     int32_t *nonfinite;    /* see sm90_finite.cuh */
-    uint8_t *laps;         /* for each key, the last in which its sums were asked for */
+    fv_word *tally;        /* see sm90_prefetch.cuh */
+    int32_t *laps;         /* for each key, the last in which its sums were asked for */
 };
 
 /* p and ds carry the boost, and ds the softmax scale. So do the sums of them. */
@@ -58,6 +64,8 @@ struct alignas(16) tile_order {
     int32_t next;     /* FV_SAME_BLOCK, or after a row's last tile the next block or FV_NO_BLOCK */
     int32_t last_key; /* tells the pool */
     int32_t lap;      /* of the timetable */
+    float slack;      /* from the warp that prefetches; see sm90_pace.cuh */
+    int32_t shared;   /* whether the partner has the same tile, and the two add it as one */
     fv_pipe pipe;
     uint64_t ready;
 };
@@ -74,14 +82,28 @@ struct backward_shared {
     float residual[FV_TILE_ROWS];
     tile_order order[2];
     fv_pipe heads, part[PARTS];
+    uint64_t first_part_read; /* of q and dout, for a tile */
     /* By turns: a second sweep of one tile can end before the key warps have seen the first end. */
     uint64_t swept[2];
-    int32_t adding;       /* the order whose strips the adders get next */
-    double excess[BANDS]; /* see must_mend */
+    uint64_t traded[2];  /* see sm90_shared_adds.cuh */
+    fv_pipe ticket_pipe; /* see sm90_tickets.cuh */
+    int32_t ticket;
+    int32_t adding;                   /* the order whose strips the adders get next */
+    alignas(16) double excess[BANDS]; /* see must_mend */
 };
 static_assert(sizeof(backward_shared) <= 227 * 1024, "more shared memory than Hopper has");
 
+/* A buffer's address for wgmma, which is a constant. */
+#define OPERAND(buffer) fv_operand_address(offsetof(backward_shared, buffer))
+
+FV_DEVICE int own_rank(const backward_params *p) { return (int)blockIdx.x & (p->cluster - 1); }
+
 FV_RULE int tokens_per_block(const backward_params *p) { return (int)fv_max(BANDS >> p->band_shift, 1); }
+
+/* Whether partners have the two halves of a token's heads, and so share every tile. */
+FV_RULE bool partners_split_token(const backward_params *p) {
+    return p->cluster > 1 && 1 << p->band_shift > BANDS;
+}
 
 /* Of the kernels for shared blocks and for single tokens, the values decide which run. */
 FV_DEVICE bool is_idle(const backward_params *p) {
@@ -106,8 +128,12 @@ FV_DEVICE int present_row(fv_head_block band, int row) { return row < band.count
 FV_DEVICE bool must_mend(const backward_params *p, backward_shared *sh, uint32_t sweep, bool mending) {
     fv_mbarrier_wait(fv_shared_address(&sh->swept[sweep % 2]), sweep / 2 % 2);
     if (mending) return false;
-    double excess = sh->excess[fv_lane() % BANDS];
-    if (p->band_shift > 0) excess += __shfl_xor_sync(~0u, excess, 1);
-    if (p->band_shift > 1) excess += __shfl_xor_sync(~0u, excess, 2);
+    /* A lane sums the bands of one token, with no shuffle to wait for. */
+    double excess = 0;
+#pragma unroll
+    for (int band = 0; band < BANDS; band++) {
+        double own = sh->excess[band];
+        if ((band ^ fv_lane() % BANDS) >> p->band_shift == 0) excess += own;
+    }
     return __any_sync(~0u, excess > 0);
 }

@@ -19,33 +19,31 @@ struct key_lane {
     float *sums;        /* where it adds, in key 0 */
 };
 
-/* The steps of p are left out past the values. */
+/* The steps of p are left out past the values. `of_values` is a constant, as `strip` need not be. */
 template <int TYPE>
-FV_DEVICE void start_strip(float (&d)[16], backward_shared *sh, int strip, const key_weights &weights) {
+FV_DEVICE void start_strip(float (&d)[16], uint32_t strip, const key_weights &weights, bool of_values) {
     uint32_t column = strip / 2 * FV_PANEL_BYTES + strip % 2 * 2 * STRIP_COLUMNS;
     fv_wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        if (k >= 4 && strip >= VALUE_STRIPS) break;
+        if (k >= 4 && !of_values) break;
         fv_wgmma_from_registers<TYPE, STRIP_COLUMNS, true>(
             d, (k < 4 ? weights.ds : weights.p).step[k % 4],
-            fv_descriptor_advance(fv_key_step(fv_shared_address(k < 4 ? sh->q : sh->dout), 0, k % 4), column),
-            k > 0);
+            fv_descriptor_advance(fv_key_step(k < 4 ? OPERAND(q) : OPERAND(dout), 0, k % 4), column), k > 0);
     }
     fv_wgmma_commit();
 }
 
 template <int TYPE, bool REPEATABLE>
-FV_DEVICE void start_second_dq(float (&dq)[PART_PANELS * 32], backward_shared *sh) {
+FV_DEVICE void start_second_dq(float (&dq)[PART_PANELS * 32]) {
     constexpr int N = DQ_WIDTH<REPEATABLE>;
 #pragma unroll
     for (int first = 0; first < 256; first += N) {
 #pragma unroll
         for (int k = 0; k < 4; k++)
             fv_wgmma<TYPE, N, false, true>(
-                *(float(*)[N / 2])(dq + first / 2),
-                fv_descriptor_advance(fv_descriptor(fv_shared_address(sh->ds)), 32 * k),
-                fv_key_step(fv_shared_address(sh->kv), PART_PANELS + first / FV_PANEL_COLUMNS, k), true);
+                *(float(*)[N / 2])(dq + first / 2), fv_descriptor_advance(fv_descriptor(OPERAND(ds)), 32 * k),
+                fv_key_step(OPERAND(kv), PART_PANELS + first / FV_PANEL_COLUMNS, k), true);
     }
     fv_wgmma_commit();
 }
@@ -56,9 +54,12 @@ FV_DEVICE void leave_tile(float (&dq)[PART_PANELS * 32], backward_shared *sh) {
     fv_pipe_release(&sh->part[1]);
 }
 
-template <int D>
-FV_DEVICE void count_strip(const backward_params *params, uint32_t thread, int strip) {
-    constexpr int STRIPS = D / STRIP_COLUMNS;
-    if ((strip + 1) * TILE_PARTS / STRIPS != strip * TILE_PARTS / STRIPS && thread == 0)
-        count_steps(&params->pace, TILE_STEPS / TILE_PARTS, thread);
+/* Follows each of a tile's STRIPS equal steps, once its products have ended. */
+template <int D, int STRIPS>
+FV_DEVICE void end_strip(const backward_params *params, backward_shared *sh, const key_lane &lane,
+                         int strip) {
+    if ((strip + 1) * (D / STRIPS) == PART_PANELS * FV_PANEL_COLUMNS) fv_arrive(&sh->first_part_read);
+    bool counts = strip + 1 == STRIPS / 3 || strip + 1 == 2 * STRIPS / 3 || strip + 1 == STRIPS;
+    if (counts && lane.chunk < FV_CHUNK_BYTES)
+        count_steps(&params->pace, TILE_STEPS / TILE_PARTS, lane.chunk);
 }

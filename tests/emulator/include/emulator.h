@@ -70,7 +70,7 @@ void set_registers(int count, bool acquire, Site site);
 constexpr int OWN_BLOCK = -1; /* as a rank */
 void cluster_sync(Site site);
 void cluster_arrive(int rank, uint32_t barrier, Site site);
-void cluster_send(int rank, uint32_t to, uint32_t word, uint32_t barrier, Site site);
+void cluster_send(int rank, uint32_t to, const void *from, uint32_t bytes, uint32_t barrier, Site site);
 
 /* ---- copies.cpp ---- */
 

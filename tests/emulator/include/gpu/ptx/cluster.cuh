@@ -18,8 +18,14 @@ FV_DEVICE void fv_cluster_arrive(int rank, uint32_t barrier, FV_SITE) {
     emu::cluster_arrive(rank, barrier, site);
 }
 FV_DEVICE void fv_cluster_send(int rank, uint32_t to, uint32_t word, uint32_t barrier, FV_SITE) {
-    emu::cluster_send(rank, to, word, barrier, site);
+    emu::cluster_send(rank, to, &word, sizeof word, barrier, site);
 }
+FV_DEVICE void fv_cluster_send_chunk(int rank, uint32_t to, uint4 chunk, uint32_t barrier, FV_SITE) {
+    emu::cluster_send(rank, to, &chunk, sizeof chunk, barrier, site);
+}
+
+FV_DEVICE uint32_t fv_operand_address(size_t byte) { return fv_shared_address(fv_shared_memory() + byte); }
+FV_DEVICE char *fv_operand_memory() { return fv_shared_memory(); }
 
 FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *map, fv_stack_place at,
                                   uint32_t barrier, FV_SITE) {
