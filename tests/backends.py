@@ -35,9 +35,11 @@ class Backend:
         halves = [torch.bfloat16, torch.float16]
         return [*halves, torch.float32] if self.name == "cpu" else halves
 
-    def takes_attention(self, dim, d_v, *, backward=True):
+    def takes_attention(self, dim, d_v, *, backward=True, deterministic=False):
         """The only refusals that the tests accept."""
-        fits = dim in (512, 576) and d_v == 512 if backward else dim > 128 and d_v <= 512
+        fits = dim > 128 and d_v <= 512
+        if backward:
+            fits = dim in (512, 576) and d_v == 512 if deterministic else fits and dim - d_v <= 64
         return self.name != "sm90" or fits
 
     def present(self, value):

@@ -98,8 +98,8 @@ class Library:
         if dtype not in (*self.backend.dtypes, torch.float8_e4m3fn):
             pytest.skip(f"only the CPU takes {dtype}")
 
-    def skip_unless_taken(self, case, *, backward):
-        if not self.backend.takes_attention(case.q.shape[2], case.d_v, backward=backward):
+    def skip_unless_taken(self, case, **call):
+        if not self.backend.takes_attention(case.q.shape[2], case.d_v, **call):
             pytest.skip(f"{self.backend.name} leaves this shape to sm80")
 
     def forward(self, case):
@@ -114,7 +114,7 @@ class Library:
         def gradient(pool):
             return None if pool is None else Output(pool.shape, dkv_dtype or pool.dtype)
 
-        self.skip_unless_taken(case, backward=True)
+        self.skip_unless_taken(case, deterministic=options.get("deterministic", False))
         return self.call(
             "attention_backward",
             **case.inputs(),

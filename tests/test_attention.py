@@ -29,7 +29,11 @@ def test_head_counts(lib, H, D):
     check(lib, cases.attention(lib.home, T=3, H=H, D=D, K=130), cancels=H == 1)
 
 
-@params("D,d_v", [(16, 16), (80, 48), (192, 128), (576, 576)], [(64, 64), (128, 128), (272, 256), (560, 16)])
+@params(
+    "D,d_v",
+    [(16, 16), (80, 48), (144, 144), (192, 128), (528, 496), (576, 576)],
+    [(64, 64), (128, 128), (272, 256), (496, 496), (560, 512), (560, 16)],
+)
 def test_other_dimensions(lib, D, d_v):
     check(lib, cases.attention(lib.home, H=20, D=D, d_v=d_v))
 

@@ -27,6 +27,7 @@ def gradients(lib, case, **options):
     [
         (1, 512, "window", torch.bfloat16),
         (8, 576, "range", torch.float16),
+        (8, 272, "ids and window", torch.bfloat16),
         (17, 576, "ids and window", torch.float16),
         (32, 576, "ids and window", torch.bfloat16),
     ],

@@ -41,6 +41,14 @@ def test_common_keys(lib, H, D, common, dtype):
     assert_same_bits(gradients(lib, case), got, ["dq", "d_sink"])
 
 
+@params("H,D,d_v", [(33, 208, 176), (66, 144, 144)], [(64, 320, 256), (128, 544, 512)])
+@sanitize
+def test_other_dimensions_with_a_common_mean(lib, H, D, d_v):
+    case = neighbours(lib, 195, H=H, D=D, d_v=d_v)
+    case = case.replace(kv=case.kv + 2 * torch.randn(D, device=lib.home).sign().bfloat16())
+    assert_attention(gradients(lib, case), case)
+
+
 @params("common", [0, 100], [])
 def test_common_keys_out_of_order(lib, common):
     """Rows are sorted where the sums outgrow L2, and then share whatever tiles they can."""

@@ -50,7 +50,7 @@ constexpr register_shares
 
 /* Both ranks run one copy of the code. With one each, addresses would be constants, but the two outgrow the
  * cache of instructions that multiprocessors share, which costs a quarter of the speed. */
-template <int TYPE, int D, bool REPEATABLE>
+template <int TYPE, int D, bool NARROW, bool REPEATABLE>
 FV_KERNEL(THREADS + REPEATABLE * FV_WARPGROUP, 1)
 attention_backward_sm90(FV_PARAMS(backward_params) p) {
     fv_await_previous_kernel();
@@ -77,20 +77,20 @@ attention_backward_sm90(FV_PARAMS(backward_params) p) {
         fv_registers_release<REGISTERS<D, REPEATABLE>.helpers>();
         int warp = fv_uniform((int)(threadIdx.x / 32));
         if (warp < LOADERS / 32)
-            run_loads<D>(&p, sh);
+            run_loads<D, NARROW>(&p, sh);
         else if (warp == LOADERS / 32)
             run_orders<REPEATABLE>(&p, sh);
         else if (p.laps)
-            run_prefetches<D>(&p, sh);
+            run_prefetches(&p, sh);
     } else if (group == 1) {
         fv_registers_acquire<REGISTERS<D, REPEATABLE>.scores>();
-        run_scores<TYPE, D, REPEATABLE>(&p, sh);
+        run_scores<TYPE, D, NARROW, REPEATABLE>(&p, sh);
     } else if (REPEATABLE && group == 3) {
         fv_registers_release<REGISTERS<D, REPEATABLE>.helpers>();
         run_adders<D>(&p, sh);
     } else {
         fv_registers_acquire<REGISTERS<D, REPEATABLE>.keys>();
-        run_keys<TYPE, D, REPEATABLE>(&p, sh);
+        run_keys<TYPE, D, NARROW, REPEATABLE>(&p, sh);
     }
 }
 
@@ -98,7 +98,11 @@ static const char *refusal(const void *args, const fv_device *) {
     const fv_attention_backward_args *a = (const fv_attention_backward_args *)args;
     if (a->deterministic && fv_key_count(&a->in) > MOST_ADDED_KEYS)
         return "needs fewer keys for repeatable sums";
-    return fv_key_stage_refusal(&a->in, &a->out);
+    if (a->deterministic) return fv_key_stage_refusal(&a->in, &a->out);
+    int64_t dim = a->in.q.shape[2], values = a->out.shape[2];
+    bool fits = dim > 128 && values <= FV_VALUE_DIM &&
+                dim - values <= FV_PANEL_COLUMNS; /* sm80 is as fast up to 128 */
+    return fits ? NULL : "needs D above 128, with d_v of 512 or less and of D - 64 or more";
 }
 
 static size_t workspace(const void *args, const fv_device *device) {
@@ -107,17 +111,16 @@ static size_t workspace(const void *args, const fv_device *device) {
     return arena.used;
 }
 
-template <bool REPEATABLE>
-static fv_status launch(const backward_params *p, const fv_call *call) {
-    static void (*const kernels[2][2])(backward_params) = {
-        {attention_backward_sm90<FV_BFLOAT16, 512, REPEATABLE>,
-         attention_backward_sm90<FV_BFLOAT16, 576, REPEATABLE>},
-        {attention_backward_sm90<FV_FLOAT16, 512, REPEATABLE>,
-         attention_backward_sm90<FV_FLOAT16, 576, REPEATABLE>}};
-    const fv_tensor *q = &p->a.in.q;
-    return fv_launch_clusters(kernels[q->dtype == FV_FLOAT16][q->shape[2] == 576],
-                              p->queue.first / p->cluster, p->cluster, THREADS + REPEATABLE * FV_WARPGROUP,
-                              sizeof(backward_shared), call, *p);
+typedef void (*backward_kernel)(backward_params);
+
+template <int TYPE>
+static backward_kernel kernel_for(const fv_attention_backward_args *a) {
+    if (fv_key_stage_refusal(&a->in, &a->out)) return attention_backward_sm90<TYPE, 576, true, false>;
+    if (a->in.q.shape[2] == 512)
+        return a->deterministic ? attention_backward_sm90<TYPE, 512, false, true>
+                                : attention_backward_sm90<TYPE, 512, false, false>;
+    return a->deterministic ? attention_backward_sm90<TYPE, 576, false, true>
+                            : attention_backward_sm90<TYPE, 576, false, false>;
 }
 
 static fv_status add_rows(backward_params *p, const fv_call *call) {
@@ -129,7 +132,11 @@ static fv_status add_rows(backward_params *p, const fv_call *call) {
     if (p->list_lengths)
         FV_TRY(fv_launch(list_keys, p->queue.end / lists_together(p), LIST_THREADS, list_shared_bytes(p),
                          call, *p));
-    return p->a.deterministic ? launch<true>(p, call) : launch<false>(p, call);
+    backward_kernel kernel =
+        p->a.in.q.dtype == FV_FLOAT16 ? kernel_for<FV_FLOAT16>(&p->a) : kernel_for<FV_BFLOAT16>(&p->a);
+    return fv_launch_clusters(kernel, p->queue.first / p->cluster, p->cluster,
+                              THREADS + (p->a.deterministic ? FV_WARPGROUP : 0), sizeof(backward_shared),
+                              call, *p);
 }
 
 static fv_status run(const void *args, const fv_call *call) {

@@ -27,8 +27,8 @@ FV_KERNEL(SEARCH_THREADS, 4) find_nonfinite(FV_PARAMS(backward_params) p) {
              carries = 0;
 #pragma unroll
     for (int panel = 0; panel <= FV_VALUE_PANELS; panel++) {
-        if (panel == FV_VALUE_PANELS && t->shape[2] == FV_VALUE_DIM) break;
-        uint4 x = __ldg(from + panel * SEARCH_LANES + threadIdx.x % SEARCH_LANES);
+        uint32_t vector = panel * SEARCH_LANES + threadIdx.x % SEARCH_LANES;
+        uint4 x = 8 * vector < (uint32_t)t->shape[2] ? __ldg(from + vector) : uint4{};
         const uint32_t pairs[4] = {x.x, x.y, x.z, x.w};
 #pragma unroll
         for (uint32_t pair : pairs) carries |= (pair & exponents) + ones;

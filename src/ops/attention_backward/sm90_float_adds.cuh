@@ -4,7 +4,6 @@
  * next quad, and the two share their two keys in each half of the warp's rows. */
 #pragma once
 
-#include "gpu/ptx/address.cuh"
 #include "ops/attention_backward/sm90_strips.cuh"
 
 /* Where that puts each pair of columns; see fv_finish_key_sums. */
@@ -15,7 +14,8 @@ FV_DEVICE void place_float_lane(key_lane *lane, float *sums) {
     lane->first_key = fv_kept(fv_fragment_row(0) & ~1);
 }
 
-FV_DEVICE void add_float_strip(float *const (&rows)[4], int strip, const float (&d)[16], bool odd) {
+FV_DEVICE void add_float_strip(float *const (&rows)[4], int column, const float (&d)[16], bool odd,
+                               bool live) {
     float lines[4][4];
 #pragma unroll
     for (int e = 0; e < 8; e++) {
@@ -25,12 +25,12 @@ FV_DEVICE void add_float_strip(float *const (&rows)[4], int strip, const float (
     }
 #pragma unroll
     for (int n = 0; n < 4; n++)
-        fv_add4(rows[n] + strip * STRIP_COLUMNS, lines[n][0], lines[n][1], lines[n][2], lines[n][3]);
+        fv_add4(rows[n] + column, lines[n][0], lines[n][1], lines[n][2], lines[n][3], live);
     /* Or the compiler moves the adds behind the next product. */
     __syncwarp();
 }
 
-template <int TYPE, int D>
+template <int TYPE, int D, bool NARROW>
 FV_DEVICE void add_float_tile(const backward_params *params, backward_shared *sh, tile_order *order,
                               const key_lane &lane, const key_weights &weights,
                               float (&dq)[PART_PANELS * 32]) {
@@ -38,7 +38,7 @@ FV_DEVICE void add_float_tile(const backward_params *params, backward_shared *sh
     float *rows[4];
 #pragma unroll
     for (int n = 0; n < 4; n++)
-        rows[n] = fv_row_here<D * sizeof(float)>(lane.sums, order->keys[lane.first_key + n / 2 * 8 + n % 2]);
+        rows[n] = row_of_sums<D, NARROW>(params, lane.sums, order->keys[lane.first_key + n / 2 * 8 + n % 2]);
     fv_pipe_release(&order->pipe);
 
     /* dq's product goes behind the first two strips, so that there are adds to make meanwhile. */
@@ -57,7 +57,11 @@ FV_DEVICE void add_float_tile(const backward_params *params, backward_shared *sh
             fv_wgmma_wait<0>();
         if (strip == 2) leave_tile(dq, sh);
         fv_wgmma_pin(d[strip % 2]);
-        add_float_strip(rows, strip, d[strip % 2], lane.chunk / FV_CHUNK_BYTES & 4);
+        bool odd = lane.chunk / FV_CHUNK_BYTES & 4;
+        int column = strip % 2 * STRIP_COLUMNS;
+        if (panel_has<NARROW>(params, strip / 2, column))
+            add_float_strip(rows, panel_start<NARROW>(params, strip / 2) + column, d[strip % 2], odd,
+                            panel_has<NARROW>(params, strip / 2, column + odd * STRIP_COLUMNS / 2));
         end_strip<D, STRIPS>(params, sh, lane, strip);
     }
 }

@@ -12,7 +12,7 @@
 #include "ops/attention_backward/sm90_shared_adds.cuh"
 
 /* Takes the thread block's n-th tile, and counts it if it is shared. Returns its order's `next`. */
-template <int TYPE, int D, bool REPEATABLE>
+template <int TYPE, int D, bool NARROW, bool REPEATABLE>
 FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32_t n, uint32_t *shared_tiles,
                            const key_lane &lane, float (&dq)[PART_PANELS * 32]) {
     tile_order *order = &sh->order[n % 2];
@@ -28,15 +28,15 @@ FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32
     } else if constexpr (REPEATABLE) {
         add_fixed_tile<TYPE, D>(p, sh, order, lane, weights, dq);
     } else if (__any_sync(~0u, order->shared)) {
-        add_shared_tile<TYPE, D>(p, sh, order, lane, *shared_tiles, weights, dq);
+        add_shared_tile<TYPE, D, NARROW>(p, sh, order, lane, *shared_tiles, weights, dq);
         ++*shared_tiles;
     } else {
-        add_float_tile<TYPE, D>(p, sh, order, lane, weights, dq);
+        add_float_tile<TYPE, D, NARROW>(p, sh, order, lane, weights, dq);
     }
     return fv_uniform(next);
 }
 
-template <int TYPE, int D, bool REPEATABLE>
+template <int TYPE, int D, bool NARROW, bool REPEATABLE>
 FV_DEVICE void run_keys(const backward_params *p, backward_shared *sh) {
     uint32_t tiles = 0, shared_tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
@@ -48,13 +48,14 @@ FV_DEVICE void run_keys(const backward_params *p, backward_shared *sh) {
         if (!REPEATABLE) place_float_lane(&lane, p->sums.keys.rows);
         float dq[PART_PANELS * 32] = {};
         for (bool mending = false;; mending = true) {
-            do next = add_tile<TYPE, D, REPEATABLE>(p, sh, tiles++, &shared_tiles, lane, dq);
+            do next = add_tile<TYPE, D, NARROW, REPEATABLE>(p, sh, tiles++, &shared_tiles, lane, dq);
             while (next == FV_SAME_BLOCK);
             fv_pipe_release(&sh->heads);
             if (!must_mend(p, sh, sweeps++, mending)) break;
             pass_over_out<1>(sh, tiles + sweeps - 1);
         }
-        finish_dq<TYPE, D, 1>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + sweeps - 1, dq, NULL);
+        finish_dq<TYPE, D, NARROW, 1>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + sweeps - 1, dq,
+                                      NULL);
     }
     if (REPEATABLE) dismiss_adders(sh);
 }

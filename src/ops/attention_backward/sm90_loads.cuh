@@ -1,7 +1,7 @@
 /* The two warps that fill the backward's shared memory. See sm90.cu. */
 #pragma once
 
-#include "ops/attention_backward/sm90_state.cuh"
+#include "ops/attention_backward/sm90_columns.cuh"
 
 enum { OWN_ROWS = 8 };
 
@@ -12,14 +12,19 @@ struct own_rows {
     uint32_t row[OWN_ROWS];
 };
 
-template <int FIRST, int END>
-FV_DEVICE void copy_rows(const char *panels, const own_rows &rows, uint32_t thread) {
+template <int FIRST, int END, bool NARROW>
+FV_DEVICE void copy_rows(const backward_params *p, const char *panels, const own_rows &rows,
+                         uint32_t thread) {
     uint32_t target = fv_shared_address(panels) + fv_swizzle((int)(thread & ~7u), (int)(thread % 8));
 #pragma unroll
-    for (int i = 0; i < OWN_ROWS; i++)
-        fv_copy_panels<FIRST, END, false>((target ^ i * FV_CHUNK_BYTES) + i * FV_PANEL_ROW_BYTES,
-                                          rows.matrix + (uint64_t)rows.row[i] * rows.row_bytes,
-                                          rows.live >> i & 1);
+    for (int i = 0; i < OWN_ROWS; i++) {
+        const char *from = rows.matrix + (uint64_t)rows.row[i] * rows.row_bytes;
+#pragma unroll
+        for (int panel = FIRST; panel < END; panel++)
+            fv_copy_async((target ^ i * FV_CHUNK_BYTES) + i * FV_PANEL_ROW_BYTES + panel * FV_PANEL_BYTES,
+                          from + 2 * panel_start<NARROW>(p, panel),
+                          rows.live >> i & panel_has<NARROW>(p, panel, (int)(thread % 8) * 8));
+    }
 }
 
 FV_DEVICE own_rows key_rows(const fv_attention_inputs *in, const tile_order *order, uint32_t thread) {
@@ -38,13 +43,13 @@ FV_DEVICE own_rows key_rows(const fv_attention_inputs *in, const tile_order *ord
 }
 
 /* The rows are found anew for each part, since there are no registers to keep their addresses. */
-template <int PART, int D>
+template <int PART, int D, bool NARROW>
 FV_DEVICE void send_keys(const backward_params *p, backward_shared *sh, const tile_order *order,
                          uint32_t use) {
     uint32_t thread = fv_kept(threadIdx.x);
     own_rows rows = key_rows(&p->a.in, order, thread);
     fv_pipe_reserve(&sh->part[PART], use);
-    copy_rows<PART * PART_PANELS, PART ? D / FV_PANEL_COLUMNS : PART_PANELS>(sh->kv, rows, thread);
+    copy_rows<PART * PART_PANELS, PART ? D / FV_PANEL_COLUMNS : PART_PANELS, NARROW>(p, sh->kv, rows, thread);
     fv_pipe_send(&sh->part[PART]);
     /* Passes on what this thread has seen of the order. */
     if (thread == 0) fv_arrive(&sh->part[PART].full);
@@ -52,17 +57,18 @@ FV_DEVICE void send_keys(const backward_params *p, backward_shared *sh, const ti
 
 /* For one thread. Heads that the block lacks become zeros. Bulk copies leave the memory queue to the warps
  * that end the last row and start the next. */
+template <bool NARROW = false>
 FV_DEVICE void load_heads(const backward_params *p, const fv_heads_map *map, int32_t index, char *to,
                           int first, int end, fv_pipe *pipe) {
     uint32_t band = (uint32_t)index * BANDS, token = band >> p->band_shift;
 #pragma unroll 1
     for (int panel = first; panel < end; panel++)
         fv_heads_load(fv_shared_address(to) + panel * FV_PANEL_BYTES, map, (int)token,
-                      panel * FV_PANEL_ROW_BYTES, fv_shared_address(&pipe->full),
+                      2 * panel_start<NARROW>(p, panel), fv_shared_address(&pipe->full),
                       (int)(band - (token << p->band_shift)) * BAND_ROWS);
 }
 
-template <int PART, int D>
+template <int PART, int D, bool NARROW>
 FV_DEVICE void send_q_and_dout(const backward_params *p, backward_shared *sh, int32_t index) {
     if (FV_THREAD == 0) {
         if (PART == 0)
@@ -70,7 +76,7 @@ FV_DEVICE void send_q_and_dout(const backward_params *p, backward_shared *sh, in
                                       FV_TILE_ROWS * (D + FV_VALUE_DIM) * 2);
         int first = PART * PART_PANELS, end = first + PART_PANELS;
         load_heads(p, &p->dout_map, index, sh->dout, first, end, &sh->heads);
-        load_heads(p, &p->q_map, index, sh->q, first, PART ? D / FV_PANEL_COLUMNS : end, &sh->heads);
+        load_heads<NARROW>(p, &p->q_map, index, sh->q, first, PART ? D / FV_PANEL_COLUMNS : end, &sh->heads);
     }
     __syncwarp();
 }
@@ -100,25 +106,25 @@ FV_DEVICE void prefetch_rows(const backward_params *p, int32_t index, int32_t ne
     }
 }
 
-template <int D>
+template <int D, bool NARROW>
 FV_DEVICE void run_loads(const backward_params *p, backward_shared *sh) {
     uint32_t tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
         fv_mbarrier_wait(fv_shared_address(&sh->first_part_read), ~tiles & 1);
-        send_q_and_dout<0, D>(p, sh, index);
+        send_q_and_dout<0, D, NARROW>(p, sh, index);
         bool begun = false;
         for (bool mending = false;; mending = true) {
             do {
                 tile_order *order = &sh->order[tiles % 2];
                 fv_pipe_await(&order->pipe, tiles / 2);
                 next = fv_uniform(order->next);
-                send_keys<0, D>(p, sh, order, tiles + sweeps);
+                send_keys<0, D, NARROW>(p, sh, order, tiles + sweeps);
                 if (!begun) {
                     /* The key warps free these after every sweep, just before the tile's second part. */
                     fv_pipe_reserve(&sh->heads, sweeps);
-                    send_q_and_dout<1, D>(p, sh, index);
+                    send_q_and_dout<1, D, NARROW>(p, sh, index);
                 }
-                send_keys<1, D>(p, sh, order, tiles + sweeps);
+                send_keys<1, D, NARROW>(p, sh, order, tiles + sweeps);
                 tiles++, begun = true;
             } while (next == FV_SAME_BLOCK);
             if (!mending) prefetch_rows(p, index, next);

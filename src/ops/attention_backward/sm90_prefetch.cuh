@@ -35,8 +35,8 @@ FV_DEVICE void report_load(const backward_params *p, load_gauge *gauge) {
     gauge->last_tally = tally;
 }
 
-template <int D>
 FV_DEVICE void run_prefetches(const backward_params *p, backward_shared *sh) {
+    uint32_t columns = p->sums.keys.columns;
     load_gauge gauge = {0, 0, FIRST_SLACK};
     for (uint32_t tiles = 0;; tiles++) {
         tile_order *order = &sh->order[tiles % 2];
@@ -54,8 +54,8 @@ FV_DEVICE void run_prefetches(const backward_params *p, backward_shared *sh) {
         for (int i = 0; i < 2; i++) {
             gauge.fresh += __popc(__ballot_sync(~0u, last[i] != lap));
             if (last[i] == lap) continue;
-            fv_bulk_prefetch(fv_key_row(&p->a.in, keys[i]), D * sizeof(uint16_t));
-            fv_bulk_prefetch(p->sums.keys.rows + (int64_t)keys[i] * D, D * sizeof(float));
+            fv_bulk_prefetch(fv_key_row(&p->a.in, keys[i]), columns * sizeof(uint16_t));
+            fv_bulk_prefetch(p->sums.keys.rows + (int64_t)keys[i] * columns, columns * sizeof(float));
         }
         if (fv_lane() == 0) {
             if (tiles % REPORT_TILES == REPORT_TILES - 1) report_load(p, &gauge);

@@ -4,7 +4,7 @@
  * lines. A warp keeps to its own 16 rows. */
 #pragma once
 
-#include "ops/attention_backward/sm90_state.cuh"
+#include "ops/attention_backward/sm90_columns.cuh"
 
 /* The columns past 511, which out lacks. */
 struct last_columns {
@@ -32,7 +32,7 @@ FV_DEVICE void pass_over_out(backward_shared *sh, uint32_t use) {
 }
 
 /* `dq` has the columns of one part of the tile that `use` names. With part 0 go those past 511, in `last`. */
-template <int TYPE, int D, int PART>
+template <int TYPE, int D, bool NARROW, int PART>
 FV_DEVICE void finish_dq(const backward_params *p, backward_shared *sh, fv_head_block band, uint32_t use,
                          float *dq, last_columns *last) {
     constexpr int PANELS = PART_PANELS + (PART == 0 && D > FV_VALUE_DIM);
@@ -69,9 +69,11 @@ FV_DEVICE void finish_dq(const backward_params *p, backward_shared *sh, fv_head_
             *(const uint4 *)(sh->kv + panel(e % PANELS) * FV_PANEL_BYTES +
                              fv_swizzle(BAND_ROWS * fv_warp_in_group() + first + e / PANELS * 4, chunk));
     for (int part = PART; part < PARTS; part++) fv_pipe_release(&sh->part[part]);
-    uint4 *to = (uint4 *)fv_head_rows(&p->a.dq, band) + first * (D / 8) + chunk;
+    int pitch = row_columns<D, NARROW>(p) / 8;
+    uint4 *to = (uint4 *)fv_head_rows(&p->a.dq, band) + first * pitch + chunk;
 #pragma unroll
     for (int e = 0; e < 4 * PANELS; e++)
-        if (first + e / PANELS * 4 < band.count)
-            to[e / PANELS * 4 * (D / 8) + panel(e % PANELS) * 8] = lines[e / PANELS][e % PANELS];
+        if (first + e / PANELS * 4 < band.count && panel_has<NARROW>(p, panel(e % PANELS), chunk * 8))
+            to[e / PANELS * 4 * pitch + panel_start<NARROW>(p, panel(e % PANELS)) / 8] =
+                lines[e / PANELS][e % PANELS];
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/ptx/mma.cuh"
-#include "ops/attention_backward/sm90_state.cuh"
+#include "ops/attention_backward/sm90_columns.cuh"
 #include "rules/softmax.h"
 
 /* Of the product of a matrix with itself, the square of the norm of this thread's row i. */
@@ -64,7 +64,7 @@ FV_DEVICE float dot_of(const quad_dot &dot) {
 
 /* The score warps find delta = dout . out and the other terms, and add to d_sink. A quad has its two rows of
  * a fragment, and its first two lanes finish one each. */
-template <int TYPE>
+template <int TYPE, bool NARROW>
 FV_DEVICE void find_terms(const backward_params *p, backward_shared *sh, fv_head_block band, int32_t blocks) {
     constexpr int VECTORS = 2 * FV_VALUE_PANELS;
     const fv_attention_backward_args *a = &p->a;
@@ -80,7 +80,10 @@ FV_DEVICE void find_terms(const backward_params *p, backward_shared *sh, fv_head
                                            (uint64_t)present_row(band, fv_fragment_row(n) % BAND_ROWS) *
                                                fv_head_bytes(&a->out));
 #pragma unroll
-        for (int c = 0; c < VECTORS; c++) out[n][c] = __ldg(row + 4 * c + fv_lane() % 4);
+        for (int c = 0; c < VECTORS; c++)
+            out[n][c] = panel_has<NARROW>(p, c / 2, (c % 2 * 4 + fv_lane() % 4) * 8)
+                            ? __ldg(row + 4 * c + fv_lane() % 4)
+                            : uint4{};
     }
     /* A head that the block lacks counts as an empty row. */
     lse = head % BAND_ROWS < band.count ? fv_inner_lse(lse) : -INFINITY;

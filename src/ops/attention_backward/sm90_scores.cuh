@@ -115,12 +115,12 @@ FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, uint
     return fv_uniform(next);
 }
 
-template <int TYPE, int D, bool REPEATABLE>
+template <int TYPE, int D, bool NARROW, bool REPEATABLE>
 FV_DEVICE void run_scores(const backward_params *p, backward_shared *sh) {
     float boost = fv_boost(TYPE, &p->sums);
     uint32_t tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0; index != FV_NO_BLOCK; blocks++) {
-        find_terms<TYPE>(p, sh, band_at(p, index, fv_warp_in_group()), blocks);
+        find_terms<TYPE, NARROW>(p, sh, band_at(p, index, fv_warp_in_group()), blocks);
 
         score_sums sums = {};
         int32_t next;
@@ -141,8 +141,8 @@ FV_DEVICE void run_scores(const backward_params *p, backward_shared *sh) {
             for (uint32_t &pair : sums.last.mean) pair = 0;
         }
 
-        finish_dq<TYPE, D, 0>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + sweeps - 1, sums.dq,
-                              &sums.last);
+        finish_dq<TYPE, D, NARROW, 0>(p, sh, band_at(p, index, fv_warp_in_group()), tiles + sweeps - 1,
+                                      sums.dq, &sums.last);
         index = next;
     }
 }

@@ -50,17 +50,21 @@ FV_DEVICE void add_traded(float (&d)[16], const traded_strip &strip) {
 }
 
 /* To the places that add_float_strip would. */
-FV_DEVICE void add_half_lines(float *const (&rows)[2], int panel, const float (&d)[16]) {
+template <bool NARROW>
+FV_DEVICE void add_half_lines(const backward_params *p, float *const (&rows)[2], int panel, int side,
+                              const float (&d)[16]) {
 #pragma unroll
     for (int n = 0; n < 4; n++) {
         const float *x = d + n % 2 * 8 + n / 2 * 2;
-        fv_add4(rows[n / 2] + panel * FV_PANEL_COLUMNS + n % 2 * STRIP_COLUMNS / 2, x[0], x[1], x[4], x[5]);
+        int column = n % 2 * STRIP_COLUMNS / 2;
+        fv_add4(rows[n / 2] + panel_start<NARROW>(p, panel) + column, x[0], x[1], x[4], x[5],
+                panel_has<NARROW>(p, panel, side * STRIP_COLUMNS + column));
     }
     __syncwarp();
 }
 
 /* `earlier` counts the shared tiles before this one. */
-template <int TYPE, int D>
+template <int TYPE, int D, bool NARROW>
 FV_DEVICE void add_shared_tile(const backward_params *params, backward_shared *sh, tile_order *order,
                                const key_lane &lane, uint32_t earlier, const key_weights &weights,
                                float (&dq)[PART_PANELS * 32]) {
@@ -72,20 +76,20 @@ FV_DEVICE void add_shared_tile(const backward_params *params, backward_shared *s
         if (panel < PANELS) start_strip<TYPE>(d, 2 * panel + side, weights, panel < FV_VALUE_PANELS);
     };
     float own[16], other[16], *rows[2];
-    fv_wgmma_fence();
-    start_second_dq<TYPE, false>(dq);
+    /* dq's product goes behind the first strip, and hides its way to the partner. */
     start(other, 0, partner);
+    start_second_dq<TYPE, false>(dq);
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        rows[i] = fv_row_here<D * sizeof(float)>(lane.sums + rank * STRIP_COLUMNS - odd * STRIP_COLUMNS / 2,
-                                                 order->keys[lane.first_key + 8 * i + odd]);
+        rows[i] = row_of_sums<D, NARROW>(params, lane.sums + rank * STRIP_COLUMNS - odd * STRIP_COLUMNS / 2,
+                                         order->keys[lane.first_key + 8 * i + odd]);
     fv_pipe_release(&order->pipe);
     fv_wgmma_wait<1>();
-    leave_tile(dq, sh);
-    fv_wgmma_wait<0>();
     fv_wgmma_pin(other);
     send_strip(sh, lane, partner, trades, other, 0);
     start(other, 1, partner);
+    fv_wgmma_wait<1>();
+    leave_tile(dq, sh);
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++, trades++) {
         start(own, panel, rank);
@@ -97,7 +101,7 @@ FV_DEVICE void add_shared_tile(const backward_params *params, backward_shared *s
         if (panel + 1 < PANELS)
             send_strip(sh, lane, partner, trades + 1, other, traded.half[0].x & traded.half[1].x);
         start(other, panel + 2, partner);
-        add_half_lines(rows, panel, own);
+        add_half_lines<NARROW>(params, rows, panel, rank, own);
         end_strip<D, PANELS>(params, sh, lane, panel);
     }
 }

@@ -1,7 +1,7 @@
 /* The key warps' products. They go through a tile's rows of dkv in strips of columns. See sm90_keys.cuh. */
 #pragma once
 
-#include "ops/attention_backward/sm90_state.cuh"
+#include "ops/attention_backward/sm90_columns.cuh"
 
 enum { STRIP_COLUMNS = 32, VALUE_STRIPS = FV_VALUE_DIM / STRIP_COLUMNS };
 
