@@ -1,4 +1,4 @@
-"""The backward of queries whose keys are much their neighbours'. On Hopper, two thread blocks share those adds."""
+"""The backward of neighbours with keys in common. On Hopper, two thread blocks share those adds."""
 
 import pytest
 import torch
@@ -51,9 +51,9 @@ def test_other_dimensions_with_a_common_mean(lib, H, D, d_v):
 
 @params("common", [0, 100], [])
 def test_common_keys_out_of_order(lib, common):
-    """Rows are sorted where the sums outgrow L2, and then share whatever tiles they can."""
+    """Such rows are sorted, and then share whatever tiles they can."""
     case = neighbours(lib, common, H=33, D=512)
-    case = case.replace(indices=case.indices.flip(1), kv=case.kv.repeat(30 if case.q.is_cuda else 1, 1))
+    case = case.replace(indices=case.indices.flip(1))
     assert_attention(gradients(lib, case), case)
 
 

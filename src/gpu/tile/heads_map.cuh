@@ -16,9 +16,8 @@ static inline fv_status fv_map_heads(fv_heads_map *map, const fv_tensor *t, int 
                         tile_heads, tile_tokens);
 }
 
-/* Like fv_tile_load, for `tile_heads` rows, from `head` on, of each of `tile_tokens` tokens. Whatever lies
- * outside the tensor becomes zeros. */
-FV_DEVICE void fv_heads_load(uint32_t to, const fv_heads_map *map, int token, int byte, uint32_t barrier,
-                             int head = 0) {
-    fv_stack_load(to, map, {token, head, byte}, barrier);
+/* Like fv_tile_load, for `tile_heads` rows of each of `tile_tokens` tokens. Whatever lies outside the tensor
+ * becomes zeros. */
+FV_DEVICE void fv_heads_load(uint32_t to, const fv_heads_map *map, int token, int byte, uint32_t barrier) {
+    fv_stack_load(to, map, {token, 0, byte}, barrier);
 }

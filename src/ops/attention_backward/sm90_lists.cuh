@@ -187,8 +187,7 @@ FV_KERNEL(LIST_THREADS, 6) list_keys(FV_PARAMS(backward_params) p) {
     for (int at = (int)threadIdx.x; at < count; at += LIST_THREADS)
         descends |= at & (stride - 1) && places[at - 1] > places[at];
     int descents = __syncthreads_count(descends);
-    bool wanted =
-        descents > MOST_DESCENTS * lists ? p.sorts : lists > 1 && sharing_pays(&p, places, stride, slots);
+    bool wanted = descents > MOST_DESCENTS * lists || (lists > 1 && sharing_pays(&p, places, stride, slots));
     if (!wanted && tokens_per_block(&p) == 1) {
         if ((int)threadIdx.x < lists) p.list_lengths[index + threadIdx.x] = NOT_LISTED;
         return;

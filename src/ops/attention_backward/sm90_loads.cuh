@@ -61,11 +61,12 @@ template <bool NARROW = false>
 FV_DEVICE void load_heads(const backward_params *p, const fv_heads_map *map, int32_t index, char *to,
                           int first, int end, fv_pipe *pipe) {
     uint32_t band = (uint32_t)index * BANDS, token = band >> p->band_shift;
+    int head = (int)(band - (token << p->band_shift)) * BAND_ROWS;
 #pragma unroll 1
     for (int panel = first; panel < end; panel++)
-        fv_heads_load(fv_shared_address(to) + panel * FV_PANEL_BYTES, map, (int)token,
-                      2 * panel_start<NARROW>(p, panel), fv_shared_address(&pipe->full),
-                      (int)(band - (token << p->band_shift)) * BAND_ROWS);
+        fv_stack_load_once(fv_shared_address(to) + panel * FV_PANEL_BYTES, map,
+                           {(int)token, head, 2 * panel_start<NARROW>(p, panel)},
+                           fv_shared_address(&pipe->full));
 }
 
 template <int PART, int D, bool NARROW>

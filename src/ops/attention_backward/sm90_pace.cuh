@@ -26,16 +26,10 @@ enum {
 /* The slack is how early a tile may start. Less keeps more in L2, but leaves thread blocks waiting for each
  * other. So it goes by the load: the share of L2 that one unit of time fills with keys that are new in the
  * lap. */
-#define MOST_SLACK 3.5f
 #define FIRST_SLACK 1.0f
-#define LEAST_SLACK 0.7f
-#define LIGHT_LOAD 0.08f
-#define CROWDED_LOAD 0.15f
+#define CROWDED_LOAD 0.15f /* which allows a slack of one unit */
 
-FV_DEVICE float slack_at(float load) {
-    return MOST_SLACK -
-           (MOST_SLACK - LEAST_SLACK) * __saturatef((load - LIGHT_LOAD) / (CROWDED_LOAD - LIGHT_LOAD));
-}
+FV_DEVICE float slack_at(float load) { return fminf(fmaxf(__fdividef(CROWDED_LOAD, load), 0.7f), 4); }
 
 struct pace_params {
     uint32_t *steps;

@@ -30,7 +30,6 @@ static backward_params with_bands(backward_params p, int band_shift, counters *c
     int64_t tile_bytes = FV_TILE_ROWS * in->q.shape[2] * (int64_t)(sizeof(float) + sizeof(uint16_t));
     p.pace = plan_pace(&c->steps, p.queue.first, p.queue.end, fv_most_slots(in), tokens_per_block(&p),
                        (float)tile_bytes / (float)device->cache_bytes);
-    p.sorts = p.laps && p.pace.last && fv_present(&in->indices);
     return p;
 }
 
@@ -50,8 +49,8 @@ static backward_plan plan(const fv_attention_backward_args *a, const fv_device *
         with_bands(p, heads > FV_TILE_ROWS ? 3 : 2, c, device), {}, c, arena->used - before};
 
     backward_params *listed = NULL;
-    if ((plan.single.sorts || lists_together(&plan.single) > 1) && can_list(&plan.single))
-        listed = &plan.single;
+    bool needs_order = p.laps && plan.single.pace.last && fv_present(&a->in.indices);
+    if ((needs_order || lists_together(&plan.single) > 1) && can_list(&plan.single)) listed = &plan.single;
     /* The most tokens to a block that leave each multiprocessor a few. */
     for (int band_shift = 1; band_shift >= 0 && heads <= BAND_ROWS << band_shift; band_shift--) {
         backward_params merged = with_bands(p, band_shift, c, device);

@@ -39,7 +39,6 @@ struct backward_params {
     pace_params pace;
     int32_t cluster;    /* 2 if the thread blocks have partners, or else 1 */
     int32_t band_shift; /* a token has 2 to this power bands */
-    int32_t sorts;      /* whether a row whose ids are out of order is listed for that alone */
     /* Each may be NULL. */
     int32_t *list_lengths; /* for each block; see sm90_lists.cuh */
     uint32_t *large_pairs; /* a tile's room for each thread block; see sm90_fixed_adds.cuh */
