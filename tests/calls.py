@@ -99,7 +99,7 @@ class Library:
             pytest.skip(f"only the CPU takes {dtype}")
 
     def skip_unless_taken(self, case, **call):
-        if not self.backend.takes_attention(case.q.shape[2], case.d_v, **call):
+        if not self.backend.takes_attention(case.q.shape[2], case.d_v, heads=case.q.shape[1], **call):
             pytest.skip(f"{self.backend.name} leaves this shape to sm80")
 
     def forward(self, case):

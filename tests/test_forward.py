@@ -1,17 +1,18 @@
 """What only attention's forward has a path for. test_attention.py has the rest."""
 
+import pytest
 import torch
 
 import cases
 from compare import assert_attention, assert_same_bits
-from marks import params, sanitize
+from marks import card, params, sanitize, small
 
 BF16, F16 = torch.bfloat16, torch.float16
 
 
 @params(
     "H, D, d_v, dtype",
-    [(20, 144, 48, BF16), (66, 320, 256, F16), (3, 528, 512, BF16)],
+    [(20, 144, 48, BF16), (66, 320, 256, F16), (3, 528, 512, BF16), (3, 544, 528, F16), (33, 64, 32, BF16)],
     [
         (64, 16, 16, F16),
         (64, 192, 128, F16),
@@ -19,6 +20,9 @@ BF16, F16 = torch.bfloat16, torch.float16
         (64, 272, 272, BF16),
         (7, 512, 496, BF16),
         (64, 576, 16, F16),
+        (64, 384, 384, BF16),
+        (64, 400, 400, F16),
+        (128, 576, 576, BF16),
     ],
 )
 @sanitize
@@ -45,3 +49,18 @@ def test_live_slots_are_found_after_any_run_of_dead_ones(lib, dtype):
     for row, place in enumerate(places):
         case.indices[row, place] = live[row, place]
     assert_attention(lib.forward(case), case)
+
+
+@pytest.mark.parametrize("T", [pytest.param(12, marks=small), pytest.param(600, marks=card)])
+@pytest.mark.parametrize("K", [129, 700])
+def test_padding_gives_the_same_bits_without_lengths(lib, T, K):
+    """With more rows than multiprocessors, Hopper first looks for each row's ends."""
+    case = cases.pooled_attention(lib.home, "ids and window", T=T, H=2, D=144, K=K, window=3)
+    starts, ends = torch.randint(K, (2, T, 1)).sort(0).values.to(lib.home)
+    starts[:6], ends[4:8], ends[0] = 0, K, 0
+    slots = torch.arange(K, device=lib.home)
+    ids = case.indices.clamp(0, len(case.kv) - 1)
+    case.indices, case.lengths = ids.where((slots >= starts) & (slots < ends), -1), None
+    got = lib.forward(case)
+    assert_attention(got, case)
+    assert_same_bits(lib.forward(case.replace(lengths=torch.full_like(ids[:, 0], K))), got)

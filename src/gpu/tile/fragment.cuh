@@ -66,7 +66,8 @@ FV_DEVICE fv_fragment fv_load_fragment(uint32_t start) {
 enum { FV_STAGING_BYTES = 8 * FV_PANEL_ROW_BYTES };
 
 /* Writes a fragment to the first `count` of 64 rows in global memory. It passes through the warp's own
- * FV_STAGING_BYTES of shared memory, eight rows at a time, so that every store fills whole cache lines. */
+ * FV_STAGING_BYTES of shared memory, eight rows at a time, so that every store fills whole cache lines. L2
+ * evicts those first. */
 FV_DEVICE void fv_write_fragment(char *rows, int row_bytes, int count, char *staging, const fv_fragment &f) {
     int lane = fv_lane();
 #pragma unroll
@@ -83,7 +84,7 @@ FV_DEVICE void fv_write_fragment(char *rows, int row_bytes, int count, char *sta
         for (int k = 0; k < 2; k++) {
             uint4 chunk = *(const uint4 *)(staging + fv_swizzle(lane / 8 + 4 * k, lane % 8));
             int row = 16 * fv_warp_in_group() + 8 * i + 4 * k + lane / 8;
-            if (row < count) *(uint4 *)(rows + row * row_bytes + lane % 8 * FV_CHUNK_BYTES) = chunk;
+            if (row < count) __stcs((uint4 *)(rows + row * row_bytes + lane % 8 * FV_CHUNK_BYTES), chunk);
         }
         __syncwarp();
     }

@@ -28,6 +28,10 @@ FV_DEVICE int fv_uniform(int value) { return __shfl_sync(~0u, value, 0); }
  * again in a loop, which queues behind every access to memory. */
 FV_DEVICE uint32_t fv_kept(uint32_t value) { return __shfl_sync(~0u, value, fv_lane()); }
 
+/* Zero, unknown to the compiler. A loop that changes some values this many times never runs, but makes the
+ * compiler finish them before it, where it would otherwise put their arithmetic off. */
+FV_DEVICE uint32_t fv_never() { return gridDim.y - 1; }
+
 FV_DEVICE int fv_gather_row(int i) { return (int)(threadIdx.x % FV_WARPGROUP / 8) + 16 * i; }
 FV_DEVICE int fv_gather_chunk() { return (int)(threadIdx.x % 8); }
 

@@ -51,12 +51,15 @@ FV_DEVICE void fv_walk_advance(fv_tile_walk *walk, const fv_attention_inputs *in
     } while (!walk->live && (walk->tile + 1) * FV_TILE_ROWS < walk->slots.end);
 }
 
-FV_DEVICE fv_tile_walk fv_walk_start(const fv_attention_inputs *in, int32_t token) {
-    fv_row_slots slots = fv_slots_of(in, token);
+/* No slot of kv outside `live` may be live. */
+FV_DEVICE fv_tile_walk fv_walk_start(const fv_attention_inputs *in, int32_t token, fv_range live) {
+    fv_attention_inputs cut = *in;
+    cut.indices.shape[1] = live.end;
+    fv_row_slots slots = fv_slots_of(&cut, token);
     fv_tile_walk walk;
     walk.slots = {fv_uniform(slots.pool_end), fv_uniform(slots.end), fv_uniform(slots.pool_shift),
                   fv_uniform(slots.window_shift)};
-    walk.token = token, walk.tile = -1;
+    walk.token = token, walk.tile = fv_uniform((int)((uint32_t)live.start / FV_TILE_ROWS)) - 1;
     fv_walk_request(&walk, in);
     fv_walk_advance(&walk, in);
     return walk;

@@ -10,7 +10,8 @@
  * Barriers  heads          0-3 -> 4-11, who free it
  *           stage[s].part  0-3 -> 4-11; freed by 12-19
  *           p_full[s]      4-11 -> 12-19 and the other stage's warps: p and the softmax's state are written
- * Shapes    a NARROW instance pads q and kv with zeros to its D, and writes only the first d_v columns
+ * Shapes    a padded instance pads q and kv with zeros to its D, and writes only the first d_v columns.
+ *           Columns past 512 take a launch of their own
  * Numerics  float32 sums in a fixed order, so a row's bits depend on that row alone. */
 #include <float.h>
 
@@ -21,6 +22,7 @@
 #include "ops/attention_forward/prefix.h"
 #include "ops/attention_forward/sm90_mass.cuh"
 #include "ops/attention_forward/sm90_tiles.cuh"
+#include "ops/attention_forward/sm90_trim.cuh"
 #include "rules/order.h"
 #include "rules/softmax.h"
 
@@ -70,14 +72,33 @@ struct forward_params {
     fv_attention_forward_args a;
     fv_block_queue queue;
     mass_rings rings;
+    int2 *live; /* each row's first live slot, and the one past its last; NULL unless the rows are trimmed */
 };
 
 FV_DEVICE fv_head_block block_at(const fv_attention_forward_args *a, int32_t index) {
     return fv_head_block_at(index, (int)a->in.q.shape[1]);
 }
 
+/* Starting a walk takes several reads in turn, and each would wait behind the last gather. This brings them
+ * all into L1 at once. It returns 0, which the caller must use. */
+FV_DEVICE int32_t warm_row(const forward_params *p, int32_t token) {
+    const fv_attention_inputs *in = &p->a.in;
+    int thread = (int)threadIdx.x;
+    const void *at = NULL;
+    if (thread < 32 && fv_present(&in->indices) && 4 * thread < in->indices.shape[1])
+        at = fv_id_address(&in->indices, token, 4 * thread);
+    const fv_tensor *const bounds[] = {&in->lengths, &in->starts, &in->ends, &in->window_starts,
+                                       &in->window_ends};
+#pragma unroll
+    for (int i = 0; i < 5; i++)
+        if (thread == 32 * (1 + i % 3) + i && fv_present(bounds[i]))
+            at = (const int32_t *)bounds[i]->data + bounds[i]->stride[0] * token * fv_id_words(bounds[i]);
+    if (thread == FV_WARPGROUP - 1 && p->live) at = &p->live[token];
+    return fv_uniform((int)((at ? __ldg((const uint32_t *)at) : 0) & fv_never()));
+}
+
 /* Sends the walk's tile as the thread block's n-th. Returns its note's `next`. */
-template <int D, bool NARROW>
+template <int D, int COLUMNS>
 FV_DEVICE int32_t send_tile(const forward_params *p, forward_shared *sh, fv_tile_walk *walk, uint32_t n,
                             tile_owner owner) {
     uint32_t stage = n % STAGES, use = n / STAGES;
@@ -85,27 +106,30 @@ FV_DEVICE int32_t send_tile(const forward_params *p, forward_shared *sh, fv_tile
     const int32_t keys[2] = {walk->keys[0], walk->keys[1]};
     int32_t next = fv_take_tile(&sh->stage[stage].note[use % 2], walk, &p->a.in, &p->queue, &sh->tickets);
     if (threadIdx.x == 0) sh->next_tile[stage][use % 2] = walk->tile;
-    fv_send_tile<D / FV_PANEL_COLUMNS, NARROW>(&sh->stage[stage], use, fv_shared_address(sh->kv[stage]),
-                                               fv_key_sources(keys, &p->a.in), (int)p->a.in.q.shape[2]);
+    fv_send_tile<D / FV_PANEL_COLUMNS, COLUMNS>(&sh->stage[stage], use, fv_shared_address(sh->kv[stage]),
+                                                fv_key_sources(keys, &p->a.in), (int)p->a.in.q.shape[2]);
     return next;
 }
 
-template <int D, bool NARROW>
+template <int D, int COLUMNS>
 FV_DEVICE void run_loads(const forward_params *p, forward_shared *sh) {
     const fv_attention_inputs *in = &p->a.in;
     uint32_t tiles = 0;
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
          index = next, blocks = (int32_t)place_after(&p->rings, blocks, 1)) {
         fv_prefetch_heads(&in->q, block_at(&p->a, index));
-        fv_tile_walk walk = fv_walk_start(in, block_at(&p->a, index).token);
+        index += warm_row(p, block_at(&p->a, index).token);
+        int32_t token = block_at(&p->a, index).token;
+        int2 live = p->live ? __ldg(&p->live[token]) : make_int2(0, (int)in->indices.shape[1]);
+        fv_tile_walk walk = fv_walk_start(in, token, {live.x, live.y});
         /* A stage falls free before q does, so q follows the first tile. */
-        next = send_tile<D, NARROW>(p, sh, &walk, tiles++, {index, 2 * blocks});
+        next = send_tile<D, COLUMNS>(p, sh, &walk, tiles++, {index, 2 * blocks});
         fv_pipe_reserve(&sh->heads, blocks);
-        fv_gather_columns<0, D / FV_PANEL_COLUMNS, NARROW>(
+        fv_gather_columns<0, D / FV_PANEL_COLUMNS, COLUMNS, true>(
             fv_shared_address(sh->q), fv_head_sources(&in->q, block_at(&p->a, index)), (int)in->q.shape[2]);
         fv_pipe_send(&sh->heads);
         while (next == FV_SAME_BLOCK)
-            next = send_tile<D, NARROW>(p, sh, &walk, tiles++, {index, 2 * blocks + 1});
+            next = send_tile<D, COLUMNS>(p, sh, &walk, tiles++, {index, 2 * blocks + 1});
     }
     fv_pipe *pipe = &sh->stage[tiles % STAGES].part[0];
     if (threadIdx.x == 0) sh->owner[tiles % STAGES][tiles / STAGES % 2].index = FV_NO_BLOCK;
@@ -215,9 +239,6 @@ FV_DEVICE void run_scores(const fv_attention_forward_args *a, const mass_rings *
         fv_start_scores<TYPE, D / FV_PANEL_COLUMNS>(s, &sh->stage[stage], use, fv_shared_address(sh->q),
                                                     tile);
         fv_head_block block = block_at(a, owner.index);
-        if (EXTRA == MASS && thread == 0)
-            open_record(rings, sh->rows, place, block.token, sh->stage[stage].note[use % 2].tile,
-                        owner.place >> 1);
         if (next != FV_SAME_BLOCK)
             sink =
                 fv_load_float_or(&a->in.sink, block.first + min(finished_head(), block.count - 1), -INFINITY);
@@ -255,6 +276,7 @@ FV_DEVICE void run_scores(const fv_attention_forward_args *a, const mass_rings *
         sh->sum[thread] = sum;
         /* Read back, as there are no registers to keep it in. */
         if (EXTRA == MASS) __syncwarp(), max = sh->max[thread / 4];
+        int2 slots = make_int2(block.token, EXTRA == MASS ? sh->stage[stage].note[use % 2].tile : 0);
         if (next != FV_SAME_BLOCK) finish_rows(a, block, max, sum, &sh->finish[stage][thread / 4]);
         if (EXTRA == STATISTICS && next != FV_SAME_BLOCK) finish_top(a, block, sh->top[thread / 4]);
         if (EXTRA == MASS && next != FV_SAME_BLOCK)
@@ -267,7 +289,8 @@ FV_DEVICE void run_scores(const fv_attention_forward_args *a, const mass_rings *
             write_statistic(&a->prefix_lse, block, fv_prefix_lse(a, block.token, lse));
         }
         if (EXTRA == MASS) {
-            turn_ring<TYPE>(&a->mass, rings, sh->rows, n, place, fv_kept(thread), p, max);
+            turn_ring<TYPE>(&a->mass, rings, sh->rows, n, place, fv_kept(thread), p, max, slots,
+                            owner.place >> 1);
             place = place_after(rings, place, STAGES);
         }
         if (next == FV_NO_BLOCK) return;
@@ -283,9 +306,9 @@ FV_DEVICE void scale_rows(float (&out)[2][64], float2 factors) {
 FV_DEVICE int value_panel(int group, int half) { return 4 * half + 2 * group; }
 
 /* Returns the thread block's number of tiles. */
-template <int TYPE, int D, bool NARROW>
+template <int TYPE, int D, int COLUMNS>
 FV_DEVICE uint32_t run_values(const fv_attention_forward_args *a, forward_shared *sh, int group) {
-    constexpr int HALVES = D > FV_VALUE_DIM / 2 ? 2 : 1;
+    constexpr int HALVES = D > FV_VALUE_DIM / 2 && COLUMNS != FV_SWAPPED ? 2 : 1;
     uint32_t tiles = 0, quad = fv_kept(threadIdx.x % FV_WARPGROUP / 4);
     for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
         float out[2][64] = {};
@@ -323,10 +346,11 @@ FV_DEVICE uint32_t run_values(const fv_attention_forward_args *a, forward_shared
         fv_head_block block = block_at(a, index);
 #pragma unroll
         for (int p = 0; p < 2 * HALVES; p++) {
-            int panel = value_panel(group, p / 2) + p % 2,
-                columns = NARROW ? (int)a->out.shape[2] : FV_VALUE_DIM;
-            bool inside = !NARROW || panel * FV_PANEL_COLUMNS + 8 * fv_gather_chunk() < columns;
-            fv_write_fragment(fv_head_rows(&a->out, block) + panel * FV_PANEL_ROW_BYTES, 2 * columns,
+            int panel = value_panel(group, p / 2) + p % 2;
+            bool inside = COLUMNS == FV_EXACT ||
+                          panel * FV_PANEL_COLUMNS + 8 * fv_gather_chunk() < (int)a->out.shape[2];
+            fv_write_fragment(fv_head_rows(&a->out, block) + panel * FV_PANEL_ROW_BYTES,
+                              COLUMNS != FV_EXACT ? (int)fv_head_bytes(&a->out) : 2 * FV_VALUE_DIM,
                               inside ? block.count : 0, sh->staging[4 * group + fv_warp_in_group()],
                               fv_round_fragment<TYPE>(out[p / 2] + p % 2 * 32));
         }
@@ -334,7 +358,7 @@ FV_DEVICE uint32_t run_values(const fv_attention_forward_args *a, forward_shared
     return tiles;
 }
 
-template <int TYPE, int D, int EXTRA, bool NARROW>
+template <int TYPE, int D, int EXTRA, int COLUMNS>
 FV_KERNEL(THREADS, 1)
 attention_forward_sm90(FV_PARAMS(forward_params) p) {
     forward_shared *sh = (forward_shared *)fv_fixed_shared_memory();
@@ -351,14 +375,14 @@ attention_forward_sm90(FV_PARAMS(forward_params) p) {
     int group = fv_uniform((int)(threadIdx.x / FV_WARPGROUP));
     if (group == 0) {
         fv_registers_release<32>();
-        run_loads<D, NARROW>(&p, sh);
+        run_loads<D, COLUMNS>(&p, sh);
     } else if (group <= STAGES) {
         fv_registers_release<64>();
         run_scores<TYPE, D, EXTRA>(&p.a, &p.rings, sh, group - 1);
         if (EXTRA == MASS) fv_barrier_arrive(RECORDS_BARRIER, 4 * FV_WARPGROUP);
     } else {
         fv_registers_acquire<160>();
-        uint32_t tiles = run_values<TYPE, D, NARROW>(&p.a, sh, group - 1 - STAGES);
+        uint32_t tiles = run_values<TYPE, D, COLUMNS>(&p.a, sh, group - 1 - STAGES);
         if (EXTRA != MASS) return;
         fv_barrier_sync(RECORDS_BARRIER, 4 * FV_WARPGROUP);
         empty_ring<TYPE>(&p.a.mass, &p.rings, sh->rows, tiles, group % 2);
@@ -367,8 +391,8 @@ attention_forward_sm90(FV_PARAMS(forward_params) p) {
 
 static const char *refusal(const void *args, const fv_device *) {
     const fv_attention_forward_args *a = (const fv_attention_forward_args *)args;
-    bool fits = a->in.q.shape[2] > 128 && a->out.shape[2] <= FV_VALUE_DIM; /* sm80 is as fast up to 128 */
-    return fits ? NULL : "needs D above 128, with d_v of 512 or less";
+    bool faster = a->in.q.shape[2] > 128 || a->in.q.shape[1] > 32; /* than sm80 */
+    return faster ? NULL : "needs D above 128, or over 32 heads";
 }
 
 static int64_t head_blocks(const fv_attention_forward_args *a) {
@@ -384,8 +408,13 @@ static forward_params plan(const fv_attention_forward_args *a, const fv_device *
     /* The queue needs a counter only where thread blocks have more than their first head block to do. */
     auto *counter = head_blocks(a) > grid ? (int32_t *)fv_arena_take(arena, sizeof(int32_t)) : NULL;
     bool rings = fv_present(&a->mass) && !wants_statistics(a);
-    return {
-        *a, {counter, grid, (int32_t)head_blocks(a)}, rings ? take_rings(arena, &a->in, grid) : mass_rings{}};
+    forward_params p = {*a, {counter, grid, (int32_t)head_blocks(a)}, {}, NULL};
+    if (rings) p.rings = take_rings(arena, &a->in, grid);
+    const fv_tensor *ids = &a->in.indices;
+    if (head_blocks(a) > grid && fv_present(ids) && ids->shape[1] > 2 * FV_TILE_ROWS &&
+        !fv_present(&a->in.lengths))
+        p.live = (int2 *)fv_arena_take(arena, ids->shape[0] * (int64_t)sizeof(int2));
+    return p;
 }
 
 static size_t workspace(const void *args, const fv_device *device) {
@@ -396,32 +425,51 @@ static size_t workspace(const void *args, const fv_device *device) {
 
 typedef void (*forward_kernel)(forward_params);
 
-template <int TYPE, int D, bool NARROW>
+template <int TYPE, int D, int COLUMNS>
 static forward_kernel instance_for(const forward_params &p) {
-    if (p.rings.size) return attention_forward_sm90<TYPE, D, MASS, NARROW>;
-    if constexpr (!NARROW)
-        if (!wants_statistics(&p.a)) return attention_forward_sm90<TYPE, D, NO_EXTRA, false>;
-    return attention_forward_sm90<TYPE, D, STATISTICS, NARROW>;
+    if (p.rings.size) return attention_forward_sm90<TYPE, D, MASS, COLUMNS>;
+    if constexpr (COLUMNS == FV_EXACT)
+        if (!wants_statistics(&p.a)) return attention_forward_sm90<TYPE, D, NO_EXTRA, FV_EXACT>;
+    return attention_forward_sm90<TYPE, D, STATISTICS, COLUMNS>;
 }
 
 template <int TYPE>
 static forward_kernel kernel_for(const forward_params &p) {
     int64_t dim = p.a.in.q.shape[2];
-    if (fv_key_stage_refusal(&p.a.in, &p.a.out))
-        return dim <= 256 ? instance_for<TYPE, 256, true>(p) : instance_for<TYPE, 576, true>(p);
-    return dim == 512 ? instance_for<TYPE, 512, false>(p) : instance_for<TYPE, 576, false>(p);
+    if (dim <= 256) return instance_for<TYPE, 256, FV_PADDED>(p);
+    if (dim <= 384) return instance_for<TYPE, 384, FV_PADDED>(p);
+    if (fv_key_stage_refusal(&p.a.in, &p.a.out)) return instance_for<TYPE, 576, FV_PADDED>(p);
+    return dim == 512 ? instance_for<TYPE, 512, FV_EXACT>(p) : instance_for<TYPE, 576, FV_EXACT>(p);
+}
+
+static fv_status launch(forward_kernel kernel, const forward_params &p, const fv_call *call) {
+    const fv_attention_inputs *in = &p.a.in;
+    if (p.live)
+        FV_TRY(fv_launch(trim_rows, fv_ceil_div(in->q.shape[0], TRIM_THREADS / 32), TRIM_THREADS, 0, call,
+                         trim_params{in->indices, in->kv.shape[0], p.live, p.queue.counter}));
+    else if (p.queue.counter)
+        FV_TRY(fv_gpu_zero(p.queue.counter, sizeof *p.queue.counter, call));
+    return fv_launch(kernel, p.queue.first, THREADS, sizeof(forward_shared), call, p);
+}
+
+/* Gives out's columns past FV_VALUE_DIM. */
+static fv_status launch_last_columns(forward_params p, const fv_call *call) {
+    p.a.out.data = (uint16_t *)p.a.out.data + FV_VALUE_DIM, p.a.out.shape[2] -= FV_VALUE_DIM;
+    return launch(p.a.in.q.dtype == FV_FLOAT16
+                      ? attention_forward_sm90<FV_FLOAT16, 576, NO_EXTRA, FV_SWAPPED>
+                      : attention_forward_sm90<FV_BFLOAT16, 576, NO_EXTRA, FV_SWAPPED>,
+                  p, call);
 }
 
 static fv_status run(const void *args, const fv_call *call) {
     const auto *a = (const fv_attention_forward_args *)args;
     fv_arena arena = {call->work, 0};
     forward_params p = plan(a, &call->device, &arena);
-    if (p.queue.counter) FV_TRY(fv_gpu_zero(p.queue.counter, sizeof *p.queue.counter, call));
     if (p.rings.size)
         FV_TRY(fv_gpu_zero(a->mass.data, (size_t)fv_element_count(&a->mass) * sizeof(float), call));
-    forward_kernel kernel =
-        a->in.q.dtype == FV_FLOAT16 ? kernel_for<FV_FLOAT16>(p) : kernel_for<FV_BFLOAT16>(p);
-    FV_TRY(fv_launch(kernel, p.queue.first, THREADS, sizeof(forward_shared), call, p));
+    if (a->out.shape[2] > FV_VALUE_DIM) FV_TRY(launch_last_columns(p, call));
+    FV_TRY(launch(a->in.q.dtype == FV_FLOAT16 ? kernel_for<FV_FLOAT16>(p) : kernel_for<FV_BFLOAT16>(p), p,
+                  call));
     fv_attention_mass_args mass = fv_mass_after(a);
     return fv_present(&a->mass) && !p.rings.size ? fv_gpu_mass(&mass, call) : FV_OK;
 }

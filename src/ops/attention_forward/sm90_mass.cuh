@@ -51,20 +51,14 @@ FV_DEVICE mass_record *record_at(const mass_rings *rings, uint32_t place) {
     return rings->records + (blockIdx.x * rings->size + place);
 }
 
-/* For one thread, once the tile has landed. */
-FV_DEVICE void open_record(const mass_rings *rings, ring_rows &rows, uint32_t place, int32_t token,
-                           int32_t tile, uint32_t row_place) {
-    record_at(rings, place)->slots = make_int2(token, tile);
-    rows[place] = (uint8_t)row_place;
-}
-
 FV_DEVICE void fill_record(const mass_rings *rings, uint32_t place, uint32_t thread, const fv_fragment &p,
-                           float2 max) {
+                           float2 max, int2 slots) {
     mass_record *record = record_at(rings, place);
 #pragma unroll
     for (int k = 0; k < 4; k++)
         __stcs(&record->p[k][thread], make_uint4(p.step[k][0], p.step[k][1], p.step[k][2], p.step[k][3]));
     if (thread % 4 == 0) record->max[thread / 4] = max;
+    if (thread == 0) record->slots = slots;
 }
 
 /* Lanes 0 and 1 of a quad bring its two heads' max, and have written their `factors`. */
@@ -128,12 +122,14 @@ FV_DEVICE void prefetch_record(const mass_rings *rings, uint32_t place, uint32_t
 /* Follows the thread block's n-th tile, which has this place. The reads go first, so that they are ahead of
  * the next gather. */
 template <int TYPE>
-FV_DEVICE void turn_ring(const fv_tensor *mass, const mass_rings *rings, const ring_rows &rows, uint32_t n,
-                         uint32_t place, uint32_t thread, const fv_fragment &p, float2 max) {
+FV_DEVICE void turn_ring(const fv_tensor *mass, const mass_rings *rings, ring_rows &rows, uint32_t n,
+                         uint32_t place, uint32_t thread, const fv_fragment &p, float2 max, int2 slots,
+                         uint32_t row_place) {
     uint32_t oldest = place_after(rings, place, SETTLING_TILES);
     record_share share = {};
     if (n >= rings->lag) share = read_record(rings, rows, oldest, thread);
-    fill_record(rings, place, thread, p, max);
+    fill_record(rings, place, thread, p, max, slots);
+    if (thread == 0) rows[place] = (uint8_t)row_place;
     /* The shuffle keeps this a branch of its own. Otherwise the stores sink below the wait for the reads. */
     if (!fv_uniform(n >= rings->lag)) return;
     prefetch_record(rings, place_after(rings, oldest, 2), thread);

@@ -35,35 +35,40 @@ FV_DEVICE int32_t fv_take_tile(fv_tile_note *note, fv_tile_walk *walk, const fv_
     return next;
 }
 
-/* As fv_gather. If NARROW, the rows have only `dim` columns, and the others become zeros. */
-template <int FIRST, int END, bool NARROW>
+/* The columns of q and kv that an instance takes. Those past `dim` become zeros, unless it is EXACT. If it is
+ * SWAPPED, the first panel changes places with the one past the values. */
+enum { FV_EXACT, FV_PADDED, FV_SWAPPED };
+
+template <int FIRST, int END, int COLUMNS, bool ONCE = false>
 FV_DEVICE void fv_gather_columns(uint32_t tile, const fv_row_sources &rows, int dim) {
-    if constexpr (NARROW) {
+    if constexpr (COLUMNS != FV_EXACT) {
         uint32_t target = tile + fv_swizzle(fv_gather_row(0), fv_gather_chunk());
 #pragma unroll
         for (int p = FIRST; p < END; p++) {
-            bool inside = 8 * fv_gather_chunk() < dim - p * FV_PANEL_COLUMNS;
+            bool swapped = COLUMNS == FV_SWAPPED && p % FV_VALUE_PANELS == 0;
+            int column = (swapped ? FV_VALUE_PANELS - p : p) * FV_PANEL_COLUMNS;
+            bool inside = 8 * fv_gather_chunk() < dim - column;
 #pragma unroll
             for (int i = 0; i < FV_GATHER_ROWS; i++)
                 fv_copy_async(target + p * FV_PANEL_BYTES + 16 * i * FV_PANEL_ROW_BYTES,
-                              rows.from[i] + p * FV_PANEL_ROW_BYTES, rows.live[i] && inside);
+                              rows.from[i] + 2 * column, rows.live[i] && inside);
         }
     } else {
-        fv_gather<FIRST, END>(tile, rows);
+        fv_gather<FIRST, END, ONCE>(tile, rows);
     }
 }
 
 /* Sends a tile's parts from PART on. */
-template <int PANELS, bool NARROW, int PARTS, int PART = 0>
+template <int PANELS, int COLUMNS, int PARTS, int PART = 0>
 FV_DEVICE void fv_send_tile(fv_key_stage<PARTS> *stage, uint32_t use, uint32_t tile,
                             const fv_row_sources &rows, int dim) {
     fv_pipe_reserve(&stage->part[PART], use);
-    fv_gather_columns<fv_part_panel<PARTS, PANELS, PART>, fv_part_panel<PARTS, PANELS, PART + 1>, NARROW>(
+    fv_gather_columns<fv_part_panel<PARTS, PANELS, PART>, fv_part_panel<PARTS, PANELS, PART + 1>, COLUMNS>(
         tile, rows, dim);
     fv_pipe_send(&stage->part[PART]);
     if constexpr (PART == 0) fv_pipe_post(&stage->part[0]);
     if constexpr (PART + 1 < PARTS)
-        fv_send_tile<PANELS, NARROW, PARTS, PART + 1>(stage, use, tile, rows, dim);
+        fv_send_tile<PANELS, COLUMNS, PARTS, PART + 1>(stage, use, tile, rows, dim);
 }
 
 /* Starts the scores' product over a stage's parts, each as it lands. The caller has waited for part 0. */
