@@ -52,6 +52,18 @@ FV_DEVICE void fv_add_word(unsigned long long *to, unsigned long long word) {
     asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
 }
 
+/* If `chosen`, stores a word at `*at` in each of two arrays in global memory, and moves `*at` on. In C the
+ * two stores would get a branch. */
+FV_DEVICE void fv_append_pair(uint32_t chosen, uint32_t *at, float *scores, float score, int32_t *ids,
+                              int32_t id) {
+    asm volatile(
+        "{\n.reg .pred chosen;\nsetp.ne.b32 chosen, %1, 0;\n"
+        "@chosen st.global.f32 [%2], %3;\n@chosen st.global.s32 [%4], %5;\n@chosen add.u32 %0, %0, 1;\n}"
+        : "+r"(*at)
+        : "r"(chosen), "l"(scores + *at), "f"(score), "l"(ids + *at), "r"(id)
+        : "memory");
+}
+
 /* ---- Hopper only. Bulk addresses and sizes are multiples of 16. ---- */
 
 FV_DEVICE void fv_bulk_store(void *to, uint32_t from, uint32_t bytes) {

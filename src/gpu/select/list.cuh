@@ -1,6 +1,7 @@
 /* A team's list of candidates, in the order of their ids: finding the best of them, and moving those. */
 #pragma once
 
+#include "gpu/ptx/copy.cuh"
 #include "gpu/select/step.cuh"
 #include "rules/order.h"
 
@@ -21,11 +22,12 @@ typedef struct {
     int held, dropped;
 } fv_bracket;
 
-template <int CHUNKS, typename Number>
+template <int CHUNKS, bool READ_ONLY = false, typename Number>
 FV_DEVICE void fv_read_chunks(Number (&to)[4 * CHUNKS], const Number *first) {
 #pragma unroll
     for (int i = 0; i < 4 * CHUNKS; i += 4) {
-        uint4 four = *(const uint4 *)(first + fv_step_offset(i));
+        const uint4 *from = (const uint4 *)(first + fv_step_offset(i));
+        uint4 four = READ_ONLY ? __ldg(from) : *from;
         memcpy(&to[i], &four, sizeof four);
     }
 }
@@ -51,6 +53,19 @@ FV_DEVICE void fv_list_append(const fv_list &to, const int (&before)[CHUNKS],
             fv_store_if(mask & 1u << i, to.ids, offset, (uint32_t)ids[i]);
             if (mask & 1u << i) offset += 4;
         }
+    }
+}
+
+/* The same for a list in global memory, and a step whose first id is `first`. */
+template <int CHUNKS>
+FV_DEVICE void fv_global_append(const fv_list &to, const int (&before)[CHUNKS], int first,
+                                const float (&scores)[4 * CHUNKS], uint32_t mask) {
+#pragma unroll
+    for (int c = 0; c < CHUNKS; c++) {
+        uint32_t at = (uint32_t)(to.count + before[c]);
+#pragma unroll
+        for (int i = 4 * c; i < 4 * c + 4; i++)
+            fv_append_pair(mask & 1u << i, &at, to.scores, scores[i], to.ids, first + fv_step_offset(i));
     }
 }
 

@@ -51,8 +51,9 @@ FV_DEVICE uint32_t fv_selector_floor(const fv_selector<WARPS> &s) {
 FV_DEVICE constexpr int fv_wide_chunks(int warps) { return warps > 2 ? FV_LIST_STEP / 128 / warps : 4; }
 FV_DEVICE constexpr int fv_narrow_chunks(int warps) { return (fv_wide_chunks(warps) + 1) / 2; }
 
-/* Offers the masked scores of a step. This thread's first has the id `first`. */
-template <int WARPS>
+/* Offers the masked scores of a step. This thread's first has the id `first`. GLOBAL is where the list lies.
+ */
+template <bool GLOBAL = false, int WARPS>
 FV_DEVICE void fv_selector_offer(fv_selector<WARPS> &s, const float (&scores)[FV_STEP_VALUES], int first,
                                  uint32_t mask) {
     fv_list &list = s.list;
@@ -67,10 +68,14 @@ FV_DEVICE void fv_selector_offer(fv_selector<WARPS> &s, const float (&scores)[FV
         /* A later score that only ties has a higher id, and loses. */
         s.cutoff = best.low + 1;
     }
-    int32_t ids[FV_STEP_VALUES];
+    if constexpr (GLOBAL) {
+        fv_global_append(list, before, first, scores, mask);
+    } else {
+        int32_t ids[FV_STEP_VALUES];
 #pragma unroll
-    for (int i = 0; i < FV_STEP_VALUES; i++) ids[i] = first + fv_step_offset(i);
-    fv_list_append<true>(list, before, ids, scores, mask);
+        for (int i = 0; i < FV_STEP_VALUES; i++) ids[i] = first + fv_step_offset(i);
+        fv_list_append<true>(list, before, ids, scores, mask);
+    }
     list.count += total;
 }
 

@@ -22,15 +22,21 @@ FV_DEVICE void fv_team_sync(const fv_team<WARPS> &team) {
         fv_barrier_sync(team.barrier, 32 * WARPS);
 }
 
-/* Each warp gives one value. Lane w gets that of warp w, and the other lanes get 0. */
+/* Each warp gives one value. Returns where they all are. */
 template <int WARPS>
-FV_DEVICE uint32_t fv_team_exchange(fv_team<WARPS> &team, uint32_t value) {
-    int lane = team.thread % 32;
+FV_DEVICE const uint32_t *fv_team_post(fv_team<WARPS> &team, uint32_t value) {
     uint32_t *words = team.words + team.turn;
     team.turn ^= WARPS;
-    if (lane == 0) words[team.thread / 32] = value;
+    if (team.thread % 32 == 0) words[team.thread / 32] = value;
     fv_team_sync(team);
-    return lane < WARPS ? words[lane] : 0;
+    return words;
+}
+
+/* Lane w gets the value of warp w, and the other lanes get 0. */
+template <int WARPS>
+FV_DEVICE uint32_t fv_team_exchange(fv_team<WARPS> &team, uint32_t value) {
+    const uint32_t *words = fv_team_post(team, value);
+    return team.thread % 32 < WARPS ? words[team.thread % 32] : 0;
 }
 
 template <int WARPS>
@@ -59,6 +65,10 @@ FV_DEVICE fv_sums fv_warp_sums(uint32_t value) {
 template <int WARPS>
 FV_DEVICE fv_sums fv_team_sums(fv_team<WARPS> &team, uint32_t value) {
     if constexpr (WARPS == 1) return {0, value};
+    if constexpr (WARPS == 2) {
+        const uint32_t *words = fv_team_post(team, value);
+        return {team.thread < 32 ? 0 : words[0], words[0] + words[1]};
+    }
     uint32_t theirs = fv_team_exchange(team, value);
     return {__reduce_add_sync(FV_ALL_LANES, team.thread % 32 < team.thread / 32 ? theirs : 0),
             __reduce_add_sync(FV_ALL_LANES, theirs)};

@@ -20,7 +20,7 @@ struct index_sweep {
 
 /* Has the constants QUERIES and WARPS (of a team), and the members `team`, `query` (the team's number) and
  * `lead` (how many keys before a sweep the team's first step starts). A team's scratch holds a step of
- * floats: its sums. */
+ * floats: its sums. If the constant SHARES is 2, those SHARE_SUMS further on are yet to be added. */
 template <int TYPE, int HEADS>
 struct scorer;
 
@@ -41,7 +41,8 @@ template <int COUNT>
 FV_DEVICE float2 sum_first_heads(const float (&dots)[2 * COUNT], const float (&weights)[COUNT], int heads) {
     float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < 2 * COUNT; i++) {
+    for (int n = 0; n < 2 * COUNT; n++) {
+        int i = n / 4 * 4 + n % 2 * 2 + n / 2 % 2; /* a head's two keys together */
         int head = i / 4 * 2 + i % 2;
         if (head < heads) sums[i % 4] = fmaf(weights[head], fv_relu(dots[i]), sums[i % 4]);
     }
@@ -84,6 +85,16 @@ FV_DEVICE void store_scores(float *to, const float (&scores)[FV_STEP_VALUES], ui
         if (mask >> i & 1) to[fv_step_offset(i)] = scores[i];
 }
 
+FV_DEVICE void load_factors(float (&factors)[FV_STEP_VALUES], const index_job &job, bool sampled, int first,
+                            uint32_t mask) {
+#pragma unroll
+    for (int i = 0; i < FV_STEP_VALUES; i++) factors[i] = 1.0f;
+    if (!fv_present(&job.in.k_scale)) return;
+    uint32_t bits[FV_STEP_VALUES] = {};
+    fv_step_load(bits, job.key_scales[sampled], first, mask);
+    fv_step_floats(factors, bits, job.in.k_scale.dtype);
+}
+
 /* Scores the keys in `span`. This team stores or offers those in `range`. */
 template <int TYPE, int HEADS, int WARPS>
 FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, fv_selector<WARPS> &s, int row,
@@ -93,27 +104,36 @@ FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, fv_selec
     index_sweep sweep = {span.start & ~3, span.end, sampled};
     scorer_begin(e, sweep);
     const fv_tensor &k_scale = job.in.k_scale;
+    bool plain_scales = fv_present(&k_scale) && k_scale.dtype == FV_FLOAT32 && job.key_scales[sampled].dense;
     for (int base = sweep.first - e.lead; base < sweep.end; base += WARPS * FV_WARP_STEP) {
         scorer_step(e, sweep, base);
         int start = fv_step_start<FV_STEP_CHUNKS>(s.team), first = base + start;
-        uint32_t mask = fv_step_mask<FV_STEP_CHUNKS>(first, range), bits[FV_STEP_VALUES] = {};
-        if (fv_present(&k_scale)) fv_step_load(bits, job.key_scales[sampled], first, mask);
-        scorer_sync(e);
-
-        float scores[FV_STEP_VALUES];
-        fv_read_chunks<FV_STEP_CHUNKS>(scores, (const float *)e.team.scratch + start);
-        if (fv_present(&k_scale)) {
-            float factors[FV_STEP_VALUES];
-            fv_step_floats(factors, bits, k_scale.dtype);
-#pragma unroll
-            for (int i = 0; i < FV_STEP_VALUES; i++) scores[i] *= factors[i];
+        uint32_t mask = (1u << FV_STEP_VALUES) - 1;
+        float scores[FV_STEP_VALUES], factors[FV_STEP_VALUES];
+        bool inner =
+            __all_sync(FV_ALL_LANES, base >= range.start && base + WARPS * FV_WARP_STEP <= range.end);
+        if (__builtin_expect(plain_scales && inner, 1)) {
+            fv_read_chunks<FV_STEP_CHUNKS, true>(factors, (const float *)k_scale.data + first);
+        } else {
+            if (!inner) mask = fv_step_mask<FV_STEP_CHUNKS>(first, range);
+            load_factors(factors, job, sampled, first, mask);
         }
+        scorer_sync(e);
+        fv_read_chunks<FV_STEP_CHUNKS>(scores, (const float *)e.team.scratch + start);
+        if constexpr (scorer<TYPE, HEADS>::SHARES == 2) {
+            float others[FV_STEP_VALUES];
+            fv_read_chunks<FV_STEP_CHUNKS>(others, (const float *)e.team.scratch + e.SHARE_SUMS + start);
+#pragma unroll
+            for (int i = 0; i < FV_STEP_VALUES; i++) scores[i] += others[i];
+        }
+#pragma unroll
+        for (int i = 0; i < FV_STEP_VALUES; i++) scores[i] *= factors[i];
 #pragma unroll
         for (int i = 0; i < FV_STEP_VALUES; i++) scores[i] *= job.in.scale;
         if (job.matrix)
             store_scores(job.matrix + (int64_t)row * job.width + (first - origin_of(job, row)), scores, mask);
         else
-            fv_selector_offer(s, scores, first, mask);
+            fv_selector_offer<true>(s, scores, first, mask);
         scorer_sync(e);
     }
 }

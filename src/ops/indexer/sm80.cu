@@ -20,6 +20,7 @@ enum { PANEL_BYTES = TILE_KEYS * FV_PANEL_ROW_BYTES, DEPTH_STEPS = FV_INDEX_DIM 
 /* HEADS is the number of heads, rounded up. */
 template <int TYPE, int HEADS>
 struct scorer {
+    static constexpr int SHARES = 1;
     static constexpr int WARPS = 1, QUERIES = BLOCK_WARPS, lead = 0;
     static constexpr bool EXPAND = TYPE == FV_FLOAT8_E4M3;
     static constexpr int PANELS = EXPAND ? 1 : 2, PRODUCT_TYPE = EXPAND ? (int)FV_BFLOAT16 : TYPE;

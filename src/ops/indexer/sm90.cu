@@ -5,7 +5,7 @@
  *           Heads are laid out so that a thread's columns all belong to one query.
  * Shared    q     up to 128 KiB  the columns of each warpgroup
  *           keys         64 KiB  a ring of tiles, which all warpgroups read
- *           sums         33 KiB  a step of keys for each query; also the selector's bins
+ *           sums   up to 65 KiB  a step of keys for each query; also the selector's bins
  * Barriers  full[s]              tile s has landed
  *           readers[s]           a counter: the last of the 16 warps to finish with tile s refills it. So no
  *                                warp is set aside for loads, and each of the 16 has 128 registers.
@@ -23,7 +23,7 @@ enum { GROUPS = 4, BLOCK_WARPS = 4 * GROUPS, THREADS = 32 * BLOCK_WARPS, PRODUCT
 enum { STAGES = 4, TILE_BYTES = 16384 };
 
 /* The padding puts the queries that a warp writes together in different banks. */
-enum { WARP_SUMS = FV_WARP_STEP + 8 };
+enum { PADDING = 8 };
 
 struct sm90_params {
     fv_tensor_map keys, samples;
@@ -41,10 +41,14 @@ struct scorer {
                          TILE_KEYS = KEY_PANEL_BYTES / FV_PANEL_ROW_BYTES;
     static constexpr int Q_PANEL_BYTES = COLUMNS * FV_PANEL_ROW_BYTES;
 
+    /* Where there is room, a query's two lanes store their sums apart, and spare a shuffle. */
+    static constexpr int SHARES = PANELS == 1 ? WARPS : 1,
+                         SHARE_SUMS = WARPS * FV_WARP_STEP + WARPS / SHARES * PADDING;
+
     struct memory {
         char keys[STAGES][TILE_BYTES];
         char q[GROUPS][PANELS][Q_PANEL_BYTES];
-        float sums[QUERIES][WARPS * WARP_SUMS];
+        float sums[QUERIES][SHARES * SHARE_SUMS];
         uint64_t full[STAGES];
         uint32_t readers[STAGES], words[QUERIES][2 * WARPS];
         int next;
@@ -150,8 +154,8 @@ FV_DEVICE void scorer_step(scorer<TYPE, HEADS> &e, const index_sweep &sweep, int
     int lane = (int)threadIdx.x % 32, group = e.warp / 4;
     int heads = (int)e.params->job.in.q.shape[1] - lane % E::WARPS * E::LANE_HEADS;
     uint64_t q = fv_descriptor(fv_shared_address(e.shared->q[group]));
-    float *to =
-        e.shared->sums[(4 * group + lane % 4) / E::WARPS] + e.warp % 4 * 16 + lane / 4 + lane % E::WARPS * 8;
+    float *to = e.shared->sums[(4 * group + lane % 4) / E::WARPS] + e.warp % 4 * 16 + lane / 4 +
+                lane % E::WARPS * (E::SHARES == 1 ? 8 : E::SHARE_SUMS);
     int end = min(base + E::WARPS * FV_WARP_STEP, sweep.end), key = max(base, sweep.first);
     to += key - base;
 #pragma unroll 1
@@ -164,7 +168,7 @@ FV_DEVICE void scorer_step(scorer<TYPE, HEADS> &e, const index_sweep &sweep, int
             float dots[E::COLUMNS / 2];
             multiply<TYPE, HEADS>(dots, fv_descriptor_advance(keys, first * FV_PANEL_ROW_BYTES), q);
             float2 sums = sum_heads<TYPE>(dots, e.weights, heads);
-            if constexpr (E::WARPS == 1)
+            if constexpr (E::SHARES == E::WARPS)
                 to[first] = sums.x, to[first + 8] = sums.y;
             else
                 to[first] = fv_sum_lane_pair(sums);
@@ -179,7 +183,7 @@ index_sm90(FV_PARAMS(sm90_params) p) {
     using E = scorer<TYPE, HEADS>;
     E e;
     e.params = &p;
-    e.shared = (typename E::memory *)fv_shared_memory();
+    e.shared = (typename E::memory *)fv_fixed_shared_memory();
     /* The shuffle tells the compiler that the lanes agree. */
     e.warp = __shfl_sync(FV_ALL_LANES, (int)threadIdx.x / 32, 0);
     e.query = e.warp / E::WARPS;

@@ -26,6 +26,14 @@ FV_DEVICE void fv_copy_wait() {
 }
 FV_DEVICE void fv_copy_arrive(uint32_t barrier, FV_SITE) { emu::copy_arrive(barrier, site); }
 
+FV_DEVICE void fv_append_pair(uint32_t chosen, uint32_t *at, float *scores, float score, int32_t *ids,
+                              int32_t id, FV_SITE) {
+    if (!chosen) return;
+    emu::check_global(scores + *at, sizeof score, site), emu::check_global(ids + *at, sizeof id, site);
+    scores[*at] = score, ids[*at] = id;
+    ++*at;
+}
+
 FV_DEVICE void fv_add_word(unsigned long long *to, unsigned long long word, FV_SITE) {
     emu::check_global(to, sizeof word, site);
     *to += word;
