@@ -114,8 +114,8 @@ def test_neighbours_that_share_keys(lib, N, K, deterministic, Hi):
 @pytest.mark.parametrize(
     ("T", "Hi", "N", "K"),
     [
-        pytest.param(37, 2, 900, 700, marks=small),
-        pytest.param(18, 33, 900, 1600, marks=small),
+        pytest.param(37, 2, 30000, 700, marks=small),
+        pytest.param(18, 33, 30000, 1600, marks=small),
         pytest.param(2401, 2, 90000, 700, marks=card),
         pytest.param(1200, 33, 90000, 1600, marks=card),
     ],
@@ -127,6 +127,43 @@ def test_many_rows_over_more_keys_than_the_cache_holds(lib, T, Hi, N, K):
     # Of millions of products, some would be within a rounding of relu's corner. On this grid all are exact.
     c.q, c.k = ((8 * t).round() / 8 for t in (c.q, c.k))
     check(lib, c)
+
+
+@pytest.mark.parametrize(
+    ("T", "Hi", "N", "K"),
+    [
+        pytest.param(7, 5, 3000, 300, marks=small),
+        pytest.param(5, 33, 4300, 2100, marks=small),
+        pytest.param(9, 3, 200000, 6000, marks=card),
+        pytest.param(1001, 33, 6000, 400, marks=card),
+    ],
+)
+@pytest.mark.parametrize("ascending", [False, True])
+@sanitize
+def test_rows_that_name_a_large_share_of_their_keys(lib, T, Hi, N, K, ascending):
+    """There Hopper sums dk by ranges of keys. Most rows leave some of those out."""
+    c = losses.case(lib.home, T=T, Hi=Hi, N=N, K=K, ascending=ascending)
+    c.lengths = cases.random_bounds(T, 2 * K).to(lib.home)
+    c.indices[1:-2] = c.indices[1:-2].where(c.indices[1:-2] > N // 2, -1)
+    c.indices[-1, : K // 2] = N - 1
+    # A key whose only positive head has next to no weight has fewer digits in integer sums.
+    c.weights += c.weights.sign() / 4
+    c.q, c.k = ((8 * t).round() / 8 for t in (c.q, c.k))
+    check(lib, c, dk_dtype=F32)
+    check(lib, c, deterministic=True)
+
+
+@pytest.mark.parametrize("T", [pytest.param(160, marks=small), pytest.param(33000, marks=card)])
+def test_more_rows_than_the_workspace_has_room_for(lib, T):
+    """Hopper takes them in batches. Each half is one."""
+    c = losses.case(lib.home, T=T, Hi=33, N=90, K=81)
+    d_scores = torch.randn_like(c.mass)
+    whole, *halves = (
+        losses.backward(lib, c.rows(rows), d_scores[rows], dk_dtype=F32)
+        for rows in (slice(T), slice(T // 2), slice(T // 2, T))
+    )
+    assert_same_bits(whole, {name: torch.cat([h[name] for h in halves]) for name in ("dq", "d_weights")})
+    assert (whole["dk"] - halves[0]["dk"] - halves[1]["dk"]).norm() <= 1e-5 * whole["dk"].norm()
 
 
 @params("ascending", [False, True], [])
@@ -158,6 +195,25 @@ def test_dead_slots_and_padding_rows_add_exactly_nothing(lib, Hi):
     again = losses.backward(lib, c, got["d_scores"].where(c.live(), torch.nan))
     assert_same_bits(again, got, ["dq", "d_weights"])
     assert again["dk"].isfinite().all()
+
+
+@params("N, value", [(200, torch.nan), (40000, torch.inf)], [(200, -torch.inf), (40000, torch.nan)])
+@pytest.mark.parametrize("spoiled", ["q", "k", "weights", "d_scores"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_number_that_is_not_finite_stays_with_its_row(lib, N, value, spoiled, deterministic):
+    """GPUs take rows of few heads in pairs. Rows 0 and 3 are spoiled, and have the even keys."""
+    c = losses.case(lib.home, T=4, Hi=5, N=N, K=70)
+    c.indices = c.indices // 2 * 2 + cases.integers([0, 1, 1, 0], lib.home)[:, None]
+    d_scores, sound = losses.forward(lib, c)["d_scores"], c.rows(slice(1, 3))
+    if spoiled == "k":
+        c.k = c.k.clone()
+        c.k[c.indices[::3, 9], 3] = value
+    else:
+        (d_scores if spoiled == "d_scores" else getattr(c, spoiled))[::3, 2] = value
+    got = losses.backward(lib, c, d_scores, deterministic=deterministic)
+    assert not any(all(got[name][row].isfinite().all() for name in ("dq", "d_weights")) for row in (0, 3))
+    got["dk"][::2] = 0
+    losses.assert_loss({"dq": got["dq"][1:3], "dk": got["dk"], "d_weights": got["d_weights"][1:3]}, sound)
 
 
 @params("T, N, K", [(0, 9, 4), (3, 0, 4), (3, 9, 0)], [])

@@ -9,12 +9,10 @@
  * Numerics  u is rounded to 16 bits, after a power of two has brought the block's largest near 2^15. */
 #pragma once
 
-#include "gpu/ptx/relu.cuh"
 #include "gpu/ptx/sync.cuh"
-#include "gpu/tile/panel_product.cuh"
 #include "ops/slot_scores_backward/gpu_adds.cuh"
 
-enum { PANELS = FV_INDEX_DIM / FV_PANEL_COLUMNS, HALF_ROWS = FV_TILE_ROWS / 2, RESIDENT_BLOCKS = 3 };
+enum { RESIDENT_BLOCKS = 3 };
 
 struct backward_shared {
     char q[PANELS][FV_PANEL_BYTES];
@@ -27,51 +25,18 @@ static_assert(RESIDENT_BLOCKS * (sizeof(backward_shared) + 1024) <= 228 * 1024,
               "must share a Hopper multiprocessor");
 
 struct backward_params {
-    fv_slot_scores_backward_args a;
+    row_groups groups;
     fv_key_sums sums;
-    bool two_tokens;
     int32_t wave; /* the blocks that run at once, if they are to keep in step. Otherwise 0 */
 };
 
-/* What a half of the block's rows of q is of. */
-FV_DEVICE int token_of(const backward_params *p, int half) {
-    return (int)(p->two_tokens ? 2 * blockIdx.x + half : blockIdx.x);
-}
-
-/* The head in a row, or -1 where there is none. */
-FV_DEVICE int head_of(const backward_params *p, int row) {
-    int head = p->two_tokens ? row % HALF_ROWS : row;
-    return head < p->a.in.q.shape[1] && token_of(p, row / HALF_ROWS) < p->a.in.q.shape[0] ? head : -1;
-}
-
-FV_DEVICE int own_half() { return fv_warp_in_group() / 2; }
-
-FV_DEVICE float factor_of(const backward_params *p, int half) {
-    int token = token_of(p, half);
-    return token < p->a.in.q.shape[0] ? fv_row_factor(&p->a.factors, token) * p->a.in.scale : 0.0f;
-}
-
-FV_DEVICE int length_of(const backward_params *p, int half) {
-    const fv_slot_inputs *in = &p->a.in;
-    return factor_of(p, half) == 0 ? 0 : fv_row_length(&in->lengths, token_of(p, half), in->indices.shape[1]);
-}
-
 FV_DEVICE own_slots read_half(const backward_params *p, int first, int half, int length) {
-    return read_slots(&p->a, token_of(p, half), p->two_tokens ? first : first + half * HALF_SLOTS, length);
+    return read_slots<OWN_SLOTS>(&p->groups.a, token_of(&p->groups, half),
+                                 p->groups.two_tokens ? first : first + half * HALF_SLOTS, length);
 }
 
-FV_DEVICE int window_step(const backward_params *p) { return p->two_tokens ? HALF_SLOTS : WINDOW_SLOTS; }
-
-/* Magnitudes are ordered like their bits, with NaN last. */
-FV_DEVICE uint32_t magnitude(float x) { return __float_as_uint(x) & 0x7fffffff; }
-
-FV_DEVICE void offer_peak(uint32_t (&peaks)[4], uint32_t own) {
-    own = __reduce_max_sync(~0u, own);
-    if (fv_lane() == 0) peaks[fv_warp_in_group()] = own;
-}
-
-FV_DEVICE uint32_t peak_of(const uint32_t (&peaks)[4]) {
-    return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
+FV_DEVICE int window_step(const backward_params *p) {
+    return p->groups.two_tokens ? HALF_SLOTS : WINDOW_SLOTS;
 }
 
 /* Finds each half's largest d_score. A half whose peak is 0 takes no part, and its q is never read. */
@@ -87,43 +52,50 @@ FV_DEVICE void measure_halves(const backward_params *p, backward_shared *sh, con
                 if (own.keys[i] != FV_DEAD) peaks[half] = max(peaks[half], magnitude(own.gradients[i]));
         }
     }
-    if (!p->two_tokens) peaks[0] = peaks[1] = max(peaks[0], peaks[1]);
+    if (!p->groups.two_tokens) peaks[0] = peaks[1] = max(peaks[0], peaks[1]);
     offer_peak(sh->peaks[0], peaks[0]), offer_peak(sh->peaks[1], peaks[1]);
     __syncthreads();
 }
 
-FV_DEVICE void load_queries(const backward_params *p, backward_shared *sh) {
-    const fv_tensor *q = &p->a.in.q;
-    fv_row_sources rows;
+/* A thread's share of the block's rows. */
+struct row_state {
+    float dq[PANELS][32], weights[2], d_weights[2], unboost;
+};
+
+/* Whether all that this thread copied of q is finite. */
+template <int TYPE>
+FV_DEVICE bool has_finite_queries(const backward_shared *sh) {
+    fv_copy_commit();
+    fv_copy_wait<0>();
+    uint32_t zeros = 0;
 #pragma unroll
-    for (int i = 0; i < FV_GATHER_ROWS; i++) {
-        int head = peak_of(sh->peaks[i / 2]) ? head_of(p, fv_gather_row(i)) : -1;
-        fv_set_source(&rows, i, fv_head_rows(q, {head < 0 ? 0 : token_of(p, i / 2), 0, 0}), fv_head_bytes(q),
-                      head);
+    for (int i = 0; i < PANELS * FV_GATHER_ROWS; i++) {
+        uint4 c =
+            *(const uint4 *)&sh->q[i % PANELS][fv_swizzle(fv_gather_row(i / PANELS), fv_gather_chunk())];
+        const uint32_t pairs[4] = {c.x, c.y, c.z, c.w};
+#pragma unroll
+        for (uint32_t pair : pairs) zeros = fv_fma_pairs<TYPE>(pair, 0, zeros);
     }
-    fv_gather<0, PANELS, true>(fv_shared_address(sh->q), rows);
+    return !zeros;
 }
 
-/* Gives a thread's two rows' weights, with the factor and the boost in them. Returns 1 / the boost. */
-FV_DEVICE float load_weights(const backward_params *p, backward_shared *sh, float (&weights)[2]) {
-    const fv_tensor *t = &p->a.in.weights;
-    uint32_t peak = peak_of(sh->peaks[own_half()]);
+/* Loads q, and the weights with the factor and the boost in them. Returns false if there are two tokens, and
+ * any of those or of their d_scores is not finite. */
+template <int TYPE>
+FV_DEVICE bool load_rows(const backward_params *p, backward_shared *sh, row_state *s) {
+    load_queries(&p->groups, sh->q[0], !!peak_of(sh->peaks[0]) + 2 * !!peak_of(sh->peaks[1]));
+    float peak = __uint_as_float(peak_of(sh->peaks[own_half()]));
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        int head = peak ? head_of(p, fv_fragment_row(i)) : -1;
-        weights[i] = head < 0
-                         ? 0.0f
-                         : factor_of(p, own_half()) *
-                               fv_load_float(t, token_of(p, own_half()) * t->stride[0] + head * t->stride[1]);
-    }
-    float largest = fmaxf(fabsf(weights[0]), fabsf(weights[1])) * __uint_as_float(peak);
-    offer_peak(sh->peaks[2],
-               largest < INFINITY ? magnitude(largest) : 0); /* or the other token's u would vanish */
-    __syncthreads();
-    int shift = min(max(14 + 127 - (int)(peak_of(sh->peaks[2]) >> 23), -100), 100);
+    for (int i = 0; i < 2; i++) s->weights[i] = peak != 0 ? weight_of(&p->groups, i) : 0.0f;
+    uint32_t largest = max(magnitude(s->weights[0] * peak), magnitude(s->weights[1] * peak));
+    bool finite = largest < magnitude(INFINITY);
+    offer_peak(sh->peaks[2], finite ? largest : 0);
+    bool spoiled = __syncthreads_or(p->groups.two_tokens && !(has_finite_queries<TYPE>(sh) && finite));
+    int shift = shift_for(peak_of(sh->peaks[2]), 14);
 #pragma unroll
-    for (int i = 0; i < 2; i++) weights[i] *= __uint_as_float((uint32_t)(127 + shift) << 23);
-    return __uint_as_float((uint32_t)(127 - shift) << 23);
+    for (int i = 0; i < 2; i++) s->weights[i] *= power_of_two(shift);
+    s->unboost = power_of_two(-shift);
+    return !spoiled;
 }
 
 FV_DEVICE void load_keys(const fv_tensor *k, backward_shared *sh, int tile) {
@@ -138,37 +110,12 @@ FV_DEVICE void load_keys(const fv_tensor *k, backward_shared *sh, int tile) {
     fv_copy_commit();
 }
 
-/* Turns the dots into u. `gradients` are the tile's. */
-FV_DEVICE void differentiate(float (&dots)[32], const float *gradients, const float (&weights)[2],
-                             float (&d_weights)[2]) {
-#pragma unroll
-    for (int run = 0; run < 4; run++) {
-        run_of<float> four = load_run(gradients, run);
-#pragma unroll
-        for (int e = 8 * run; e < 8 * run + 8; e++) {
-            float gradient = four.at[place_in_run(e)];
-            d_weights[e / 2 % 2] = fmaf(gradient, fv_relu(dots[e]), d_weights[e / 2 % 2]);
-            dots[e] = dots[e] > 0 ? gradient * weights[e / 2 % 2] : 0.0f;
-        }
-    }
-}
-
-/* A thread's share of the block's rows. */
-struct row_state {
-    float dq[PANELS][32], weights[2], d_weights[2], unboost;
-};
-
 /* A warp needs only its own rows of u, which it has in `rounded` and has stored. */
 template <int TYPE, bool HOPPER>
 FV_DEVICE void add_to_dq(float (&dq)[PANELS][32], const fv_fragment &rounded, uint32_t u, uint32_t keys) {
     fv_begin_products<HOPPER>();
     if constexpr (HOPPER) {
-#pragma unroll
-        for (int k = 0; k < 4; k++)
-            fv_wgmma_from_registers<TYPE, FV_INDEX_DIM, true>(
-                (float(&)[PANELS * 32]) dq, rounded.step[k],
-                fv_descriptor_advance(fv_descriptor(keys, FV_PANEL_BYTES), 16 * k * FV_PANEL_ROW_BYTES),
-                true);
+        start_dq<TYPE>(dq, rounded, keys);
     } else {
         __syncwarp();
 #pragma unroll
@@ -181,16 +128,16 @@ FV_DEVICE void add_to_dq(float (&dq)[PANELS][32], const fv_fragment &rounded, ui
 }
 
 template <int TYPE, bool HOPPER>
-FV_DEVICE void run_list(const backward_params *p, backward_shared *sh, int count, bool repeatable,
+FV_DEVICE void run_list(const backward_params *p, backward_shared *sh, int count, bool repeatable, bool adds,
                         row_state *s) {
     uint32_t q = fv_shared_address(sh->q), u = fv_shared_address(sh->u);
-    load_keys(&p->a.in.k, sh, 0);
+    load_keys(&p->groups.a.in.k, sh, 0);
     if (repeatable) list_scales(&sh->list, count, &p->sums);
     for (int tile = 0, first = 0; first < count; tile++, first += FV_TILE_ROWS) {
         uint32_t keys = fv_shared_address(sh->keys[tile % 2]);
         fv_copy_wait<0>();
         __syncthreads(); /* and every warp is done with u and the other stage */
-        if (first + FV_TILE_ROWS < count) load_keys(&p->a.in.k, sh, tile + 1);
+        if (first + FV_TILE_ROWS < count) load_keys(&p->groups.a.in.k, sh, tile + 1);
 
         float dots[32];
         fv_begin_products<HOPPER>();
@@ -200,12 +147,15 @@ FV_DEVICE void run_list(const backward_params *p, backward_shared *sh, int count
                                                          keys + i * FV_PANEL_BYTES, i > 0);
         fv_end_products<HOPPER>();
         fv_wgmma_pin(dots);
-        differentiate(dots, &sh->list.gradients[own_half()][first], s->weights, s->d_weights);
+        differentiate(dots, &sh->list.gradients[own_half()][first], s->d_weights);
+#pragma unroll
+        for (int e = 0; e < 32; e++) dots[e] *= s->weights[e / 2 % 2];
         fv_fragment rounded = fv_round_fragment<TYPE>(dots);
         fv_store_band<HOPPER>(sh->u, rounded);
         if constexpr (HOPPER) fv_fence_async_shared();
         add_to_dq<TYPE, HOPPER>(s->dq, rounded, u, keys);
         __syncthreads(); /* u is whole, and the keys are done with */
+        if (!adds) continue;
 
         float dk[PANELS][32];
         fv_begin_products<HOPPER>();
@@ -221,36 +171,16 @@ FV_DEVICE void run_list(const backward_params *p, backward_shared *sh, int count
 }
 
 template <int TYPE, bool HOPPER>
-FV_DEVICE void write_rows(const backward_params *p, backward_shared *sh, row_state *s) {
-    const fv_slot_scores_backward_args *a = &p->a;
-    int64_t heads = a->in.q.shape[1];
+FV_DEVICE void finish_rows(const backward_params *p, backward_shared *sh, row_state *s, unsigned halves) {
     bool active = peak_of(sh->peaks[own_half()]);
+#pragma unroll
+    for (int e = 0; e < PANELS * 32; e++)
+        s->dq[e / 32][e % 32] = active ? s->dq[e / 32][e % 32] * s->unboost : 0.0f;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        s->d_weights[i] = active ? s->d_weights[i] * factor_of(&p->groups, own_half()) : 0.0f;
     __syncthreads(); /* every warp is done with q */
-#pragma unroll
-    for (int i = 0; i < PANELS; i++) {
-#pragma unroll
-        for (int e = 0; e < 32; e++) s->dq[i][e] = active ? s->dq[i][e] * s->unboost : 0.0f;
-        fv_store_band<HOPPER>(sh->q[i], fv_round_fragment<TYPE>(s->dq[i]));
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < FV_GATHER_ROWS; i++) {
-        int head = head_of(p, fv_gather_row(i));
-        if (head < 0) continue;
-        uint4 *row = (uint4 *)((uint16_t *)a->dq.data + (token_of(p, i / 2) * heads + head) * FV_INDEX_DIM);
-#pragma unroll
-        for (int panel = 0; panel < PANELS; panel++)
-            row[8 * panel + fv_gather_chunk()] =
-                *(const uint4 *)&sh->q[panel][fv_swizzle(fv_gather_row(i), fv_gather_chunk())];
-    }
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        float sum = fv_quad_sum(s->d_weights[i]);
-        int head = head_of(p, fv_fragment_row(i));
-        if (head >= 0 && fv_lane() % 4 == 0)
-            fv_store_float(&a->d_weights, token_of(p, own_half()) * heads + head,
-                           active ? sum * factor_of(p, own_half()) : 0.0f);
-    }
+    write_rows<TYPE, HOPPER>(&p->groups, sh->q, s->dq, s->d_weights, halves);
 }
 
 /* The slot at which a block starts its round of a row. With ascending ids, blocks that are at the same slots
@@ -262,36 +192,55 @@ FV_DEVICE int join_wave(const backward_params *p, int length) {
     float behind = (float)(blockIdx.x % p->wave) / (float)p->wave * (float)length;
     if ((int)blockIdx.x < p->wave)
 #pragma unroll 1
-        for (int turns = (int)(behind * MICROSECONDS_PER_SLOT) * (p->two_tokens ? 2 : 1); turns > 0; turns--)
+        for (int turns = (int)(behind * MICROSECONDS_PER_SLOT) * (p->groups.two_tokens ? 2 : 1); turns > 0;
+             turns--)
             __nanosleep(1000);
     int start = ((int)behind + HALF_SLOTS / 2) / HALF_SLOTS * HALF_SLOTS;
     return start < length ? start : 0;
 }
 
-/* Hopper's has too few registers for both kinds of sums, so one without INTEGERS leaves those out. */
+template <int TYPE, bool HOPPER>
+FV_DEVICE void run_slots(const backward_params *p, backward_shared *sh, const int (&lengths)[2],
+                         bool repeatable, bool adds, row_state *s) {
+    int longest = max(lengths[0], lengths[1]), start = join_wave(p, longest);
+    for (int first = start, end = longest; first < end;) {
+        own_slots halves[2] = {read_half(p, first, 0, min(lengths[0], end)),
+                               read_half(p, first, 1, min(lengths[1], end))};
+        int count = fv_uniform(make_list(&sh->list, halves[0], halves[1], p->groups.two_tokens));
+        if (count) run_list<TYPE, HOPPER>(p, sh, count, repeatable, adds, s);
+        first += window_step(p);
+        if (first >= longest && end == longest) first = 0, end = start;
+    }
+}
+
+/* Hopper's has too few registers for both kinds of sums, so one without INTEGERS leaves those out.
+ *
+ * Two tokens go one after the other if a number is not finite, as zero times that would reach the other. A
+ * key's shows only at the end. It does no harm to dk, so the tokens then go again without adds. */
 template <int TYPE, bool HOPPER, bool INTEGERS>
 FV_KERNEL(FV_WARPGROUP, HOPPER ? RESIDENT_BLOCKS : 2)
 slot_scores_backward(FV_PARAMS(backward_params) p) {
     auto *sh = (backward_shared *)(HOPPER ? fv_fixed_shared_memory() : fv_shared_memory());
     if (fv_round_is_idle(&p.sums)) return;
-    const int lengths[2] = {length_of(&p, 0), length_of(&p, 1)};
-    measure_halves(&p, sh, lengths);
-    row_state s = {};
-    if (peak_of(sh->peaks[0]) || peak_of(sh->peaks[1])) {
-        load_queries(&p, sh);
-        s.unboost = load_weights(&p, sh, s.weights);
-        int longest = max(lengths[0], lengths[1]), start = join_wave(&p, longest);
-        for (int first = start, end = longest; first < end;) {
-            own_slots halves[2] = {read_half(&p, first, 0, min(lengths[0], end)),
-                                   read_half(&p, first, 1, min(lengths[1], end))};
-            int count = fv_uniform(make_list(&sh->list, halves[0], halves[1], p.two_tokens));
-            if (count)
-                run_list<TYPE, HOPPER>(&p, sh, count, INTEGERS && (HOPPER || fv_is_repeatable(&p.sums)), &s);
-            first += window_step(&p);
-            if (first >= longest && end == longest) first = 0, end = start;
+    bool adds = true;
+#pragma unroll 1
+    for (unsigned halves = BOTH_HALVES;; halves--) {
+        const int lengths[2] = {halves & FIRST_HALF ? length_of(&p.groups, 0) : 0,
+                                halves & SECOND_HALF ? length_of(&p.groups, 1) : 0};
+        measure_halves(&p, sh, lengths);
+        row_state s = {};
+        if (peak_of(sh->peaks[0]) || peak_of(sh->peaks[1])) {
+            if (!load_rows<TYPE>(&p, sh, &s) && halves == BOTH_HALVES) continue;
+            run_slots<TYPE, HOPPER>(&p, sh, lengths, INTEGERS && (HOPPER || fv_is_repeatable(&p.sums)), adds,
+                                    &s);
         }
+        if (p.groups.two_tokens && halves == BOTH_HALVES && any_not_finite(s.d_weights)) {
+            adds = false;
+            continue;
+        }
+        finish_rows<TYPE, HOPPER>(&p, sh, &s, halves);
+        if (halves != SECOND_HALF) return;
     }
-    write_rows<TYPE, HOPPER>(&p, sh, &s);
 }
 
 static size_t workspace(const void *args, const fv_device *) {
@@ -314,8 +263,8 @@ static fv_status run(const void *args, const fv_call *call) {
         {slot_scores_backward<FV_FLOAT16, HOPPER, !HOPPER>, slot_scores_backward<FV_FLOAT16, HOPPER, true>}};
     const auto *a = (const fv_slot_scores_backward_args *)args;
     fv_arena arena = {call->work, 0};
-    backward_params p = {*a, fv_take_dk_sums(&arena, a), a->in.q.shape[1] <= HALF_ROWS};
-    int64_t blocks = fv_ceil_div(a->in.q.shape[0], p.two_tokens ? 2 : 1);
+    backward_params p = {groups_of(a), fv_take_dk_sums(&arena, a)};
+    int64_t blocks = count_groups(&p.groups);
     if (HOPPER) p.wave = wave_of(&p.sums, blocks, &call->device);
     auto kernel = kernels[a->in.q.dtype == FV_FLOAT16][fv_is_repeatable(&p.sums)];
     for (int round = 0; round < p.sums.rounds; round++) {

@@ -2,24 +2,8 @@
 #pragma once
 
 #include "gpu/sums/fixed_point.cuh"
-#include "gpu/tile/fragment.cuh"
 #include "ops/slot_scores_backward/gpu_list.cuh"
 #include "ops/slot_scores_backward/gpu_sums.cuh"
-
-/* The entry of a tile that is its row `row` of keys. In this order a lane's columns of a product are a run of
- * four entries out of every 16: element e of an accumulator is of run e / 8, at this place in it. */
-FV_DEVICE int entry_of(int row) { return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2; }
-FV_DEVICE int place_in_run(int e) { return e % 8 / 4 * 2 + e % 2; }
-
-template <typename Value>
-struct alignas(16) run_of {
-    Value at[4];
-};
-
-template <typename Value>
-FV_DEVICE run_of<Value> load_run(const Value *tile, int run) {
-    return ((const run_of<Value> *)tile)[4 * run + fv_lane() % 4];
-}
 
 /* Readers need a barrier after it. */
 FV_DEVICE void list_scales(key_list *list, int count, const fv_key_sums *sums) {

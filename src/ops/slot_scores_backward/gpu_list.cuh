@@ -6,9 +6,7 @@
  * on the inputs alone. */
 #pragma once
 
-#include "foveal/loss.h"
-#include "gpu/tile/gather.cuh"
-#include "gpu/tile/slot_reads.cuh"
+#include "ops/slot_scores_backward/gpu_rows.cuh"
 
 enum { OWN_SLOTS = 4, HALF_SLOTS = OWN_SLOTS * FV_WARPGROUP, WINDOW_SLOTS = 2 * HALF_SLOTS };
 
@@ -21,22 +19,7 @@ struct alignas(16) key_list {
     int32_t counts[OWN_SLOTS][4];
 };
 
-/* A thread's slots of a half: every FV_WARPGROUP-th. One with no gradient is dead. */
-struct own_slots {
-    int32_t keys[OWN_SLOTS];
-    float gradients[OWN_SLOTS];
-};
-
-FV_DEVICE own_slots read_slots(const fv_slot_scores_backward_args *a, int token, int first, int length) {
-    own_slots own;
-    first += (int)threadIdx.x;
-    fv_read_slot_floats(own.gradients, &a->d_scores, token, first, FV_WARPGROUP, length, 0.0f);
-    fv_read_slot_keys(own.keys, &a->in.indices, token, first, FV_WARPGROUP, length, a->in.k.shape[0]);
-#pragma unroll
-    for (int i = 0; i < OWN_SLOTS; i++)
-        if (own.gradients[i] == 0) own.keys[i] = FV_DEAD;
-    return own;
-}
+typedef slots_of<OWN_SLOTS> own_slots;
 
 /* Appends the live slots in order, for the rows of q in the set `halves`. Returns the new count. */
 FV_DEVICE int append_slots(key_list *list, int count, const own_slots &own, unsigned halves) {
