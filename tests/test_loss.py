@@ -153,7 +153,7 @@ def test_rows_that_name_a_large_share_of_their_keys(lib, T, Hi, N, K, ascending)
     check(lib, c, deterministic=True)
 
 
-@pytest.mark.parametrize("T", [pytest.param(160, marks=small), pytest.param(33000, marks=card)])
+@pytest.mark.parametrize("T", [pytest.param(300, marks=small), pytest.param(60000, marks=card)])
 def test_more_rows_than_the_workspace_has_room_for(lib, T):
     """Hopper takes them in batches. Each half is one."""
     c = losses.case(lib.home, T=T, Hi=33, N=90, K=81)
@@ -163,7 +163,8 @@ def test_more_rows_than_the_workspace_has_room_for(lib, T):
         for rows in (slice(T), slice(T // 2), slice(T // 2, T))
     )
     assert_same_bits(whole, {name: torch.cat([h[name] for h in halves]) for name in ("dq", "d_weights")})
-    assert (whole["dk"] - halves[0]["dk"] - halves[1]["dk"]).norm() <= 1e-5 * whole["dk"].norm()
+    # float32 sums of T addends differ by about 2e-8 * T^0.5, and a lost row would show as T^-0.5.
+    assert (whole["dk"] - halves[0]["dk"] - halves[1]["dk"]).norm() <= 1e-7 * T**0.5 * whole["dk"].norm()
 
 
 @params("ascending", [False, True], [])

@@ -3,17 +3,17 @@
 #include "ops/slot_scores_backward/gpu.cuh"
 #include "ops/slot_scores_backward/sm90_records.cuh"
 
-enum { MOST_BATCH_BYTES = 512 << 20, BATCH_CACHES = 10, MOST_SLOTS = 1 << 15 };
+enum { MOST_BATCH_BYTES = 1 << 30, BATCH_CACHES = 20, MOST_SLOTS = 1 << 15, LEAST_VISIT = 80 };
 
 static int64_t group_slots(const row_groups *g) { return g->a.in.indices.shape[1] * (g->two_tokens ? 2 : 1); }
 
 /* A group's visit to a range has a fixed cost, which enough records must share. Rows are taken to be the last
- * of a causal sequence. Repeatable sums cost the two passes nothing, so those then win sooner. */
+ * of a causal sequence. */
 static bool sums_by_key(const row_groups *g) {
     const fv_slot_inputs *in = &g->a.in;
     int64_t keys = in->k.shape[0], seen = keys - fv_min(in->q.shape[0], keys) / 2;
     if (keys == 0 || count_groups(g) == 0 || in->indices.shape[1] > MOST_SLOTS) return false;
-    return group_slots(g) * fv_min(seen, RANGE_KEYS) >= (g->a.deterministic ? 40 : 80) * seen;
+    return group_slots(g) * fv_min(seen, RANGE_KEYS) >= LEAST_VISIT * seen;
 }
 
 struct two_passes {
