@@ -79,6 +79,9 @@ FV_DEVICE fv_head_block block_at(const fv_attention_forward_args *a, int32_t ind
     return fv_head_block_at(index, (int)a->in.q.shape[1]);
 }
 
+/* Rows of more tiles gain little from warm_row. With the mass, and keys far beyond L2, they lose. */
+enum { MOST_WARMED_LAG = 20 };
+
 /* Starting a walk takes several reads in turn, and each would wait behind the last gather. This brings them
  * all into L1 at once. It returns 0, which the caller must use. */
 FV_DEVICE int32_t warm_row(const forward_params *p, int32_t token) {
@@ -118,7 +121,7 @@ FV_DEVICE void run_loads(const forward_params *p, forward_shared *sh) {
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
          index = next, blocks = (int32_t)place_after(&p->rings, blocks, 1)) {
         fv_prefetch_heads(&in->q, block_at(&p->a, index));
-        index += warm_row(p, block_at(&p->a, index).token);
+        if (p->rings.lag <= MOST_WARMED_LAG) index += warm_row(p, block_at(&p->a, index).token);
         int32_t token = block_at(&p->a, index).token;
         int2 live = p->live ? __ldg(&p->live[token]) : make_int2(0, (int)in->indices.shape[1]);
         fv_tile_walk walk = fv_walk_start(in, token, {live.x, live.y});
