@@ -158,7 +158,14 @@ def _gpu_experts() -> list[Case]:
     odd = replace(
         layers[0], layer="untuned", experts=21, outputs=2920, inputs=1504, tokens=640, pattern="skewed"
     )
-    return _expert_products([*layers, *(replace(odd, dtype=dtype) for dtype in ("bf16", "mxfp4"))])
+    wgrads = [
+        replace(layers[0], layer="deep", tokens=4096),
+        replace(layers[0], layer="shallow", experts=32, inputs=4096),
+    ]
+    return [
+        *_expert_products([*layers, *(replace(odd, dtype=dtype) for dtype in ("bf16", "mxfp4"))]),
+        *wgrads,
+    ]
 
 
 def _cpu_experts() -> list[Case]:
