@@ -40,12 +40,37 @@ def test_wgrad_of_activations_stops_at_each_experts_last_token(lib, counts, m, n
     assert torch.equal(case.run(lib, BF16), case.reference().to(BF16))
 
 
+@params(
+    "counts, m, n",
+    [([256, 100, 64, 0, 130], 8, 1544)],
+    [([34 * i for i in range(20)], 520, 4104), ([1100, 1024, *[256] * 10], 2312, 1032)],
+)
+def test_wgrad_of_few_tokens_keeps_left_stages_from_tile_to_tile(lib, counts, m, n):
+    case = Wgrad.of("bfloat16", counts, m, n, spare=70, exact=True)
+    case = Wgrad(case.a.transposed_in_memory(), case.b.transposed_in_memory(), case.ends)
+    assert torch.equal(case.run(lib, BF16), case.reference().to(BF16))
+
+
+@params("name", ["nvfp4", "mxfp8"], ["mxfp4"])
+def test_expansion_beside_the_product_on_one_cluster(lib, name):
+    """The spare tokens make the host take the products for long ones."""
+    tokens = Tokens.of(name, [37, 0, *[3] * 8], 8, 1120, spare=4300, exact=True)
+    assert torch.equal(tokens.forward(lib, BF16)["out"], tokens.forward_reference()["out"].to(BF16))
+    wgrad = Wgrad.of(name, [1152, 0, 128, 256, 128, 128], 24, 24, spare=17408, exact=True)
+    for ragged in (False, True):
+        assert torch.equal(wgrad.run(lib, F32, ragged=ragged), wgrad.reference().float())
+
+
 @card
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("times", [1, 6], ids=["short", "long"])
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=["bfloat16", "float32"])
-def test_many_tiles_on_every_multiprocessor(backend, name, dtype):
-    """The sums are exact, so a stage or a staging that is reused too soon shows."""
-    counts = [3000, 0, 1, 700, 256, 129, 64, 2100, *[40] * 8]
+def test_many_tiles_on_every_multiprocessor(backend, name, times, dtype):
+    """The sums are exact, so a stage or a staging that is reused too soon shows.
+
+    The long products are expanded beside the multiplications, and so show rows that are read too soon.
+    """
+    counts = [3000 * times, 0, 1, 700 * times, 256, 129, 64, 2100 * times, *[40] * 8]
     ends = torch.tensor(counts, device=backend.device).cumsum(0)
     x, dy, weights = (
         torch.randint(-2, 3, shape, device=backend.device).bfloat16()

@@ -18,14 +18,6 @@ FV_RULE int64_t fv_up_distance(const fv_activation *f, int64_t outputs) {
     return f->interleaved ? (int64_t)FV_GLU_RUN : outputs;
 }
 
-FV_RULE float fv_sigmoid(float x) {
-#ifdef __CUDA_ARCH__
-    return __fdividef(1.0f, 1.0f + __expf(-x));
-#else
-    return 1.0f / (1.0f + expf(-x));
-#endif
-}
-
 typedef struct {
     float value, slope;
 } fv_curve;
@@ -74,11 +66,6 @@ FV_RULE fv_glu_result fv_finish_glu(fv_glu_terms t, float s) {
                              (t.g.slope * s + gated * (1.0f - s) * t.argument.slope) * t.u.value,
                              gated * t.u.slope};
     return r;
-}
-
-FV_RULE fv_glu_result fv_glu(int32_t kind, const fv_activation *f, float gate, float up) {
-    const fv_glu_terms terms = fv_glu_terms_of(kind, f, gate, up);
-    return fv_finish_glu(terms, fv_sigmoid(terms.argument.value));
 }
 
 FV_RULE float fv_squared_relu(const fv_activation *f, float x) {

@@ -5,7 +5,7 @@
 #include "gpu/ptx/tensor_map.cuh"
 
 /* Block b has rank b % cluster. The kernel may start before the one ahead of it in the stream has ended, so
- * it must call fv_await_previous_kernel before it touches global memory. */
+ * it must call fv_await_previous_kernel before it writes global memory, or reads what that one writes. */
 template <typename Params>
 static fv_status fv_launch_clusters(void (*kernel)(Params), int clusters, int cluster, int threads,
                                     size_t shared_bytes, const fv_call *call, const Params &params) {
@@ -33,6 +33,27 @@ FV_DEVICE void fv_admit_next_kernel() {
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+/* True in one lane of a whole warp. Unlike a test of the lane, it tells ptxas that a copy is made only once.
+ */
+FV_DEVICE bool fv_elect() {
+    uint32_t elected;
+    asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(elected));
+    return elected;
+}
+
+/* Adds to a count in global memory. A thread that sees it there sees the writes that this one had seen. */
+FV_DEVICE void fv_signal(int32_t *count, int32_t amount) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(count), "r"(amount) : "memory");
+}
+FV_DEVICE int32_t fv_signals(const int32_t *count) {
+    int32_t value;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+    return value;
+}
+
+/* Orders the writes to global memory that this thread has seen before later tensor copies. */
+FV_DEVICE void fv_fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 /* Waits for every thread of the cluster. A block may not end while another can still reach into it. */
 FV_DEVICE void fv_cluster_sync() {

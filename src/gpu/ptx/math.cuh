@@ -10,6 +10,13 @@ FV_DEVICE float fv_exp2(float x) {
     return y;
 }
 
+/* 1 / x within 1 ulp, likewise. */
+FV_DEVICE float fv_reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 /* Bytes `first` and `first + 2` of a word, each extended with its sign to 16 bits. */
 FV_DEVICE uint32_t fv_extend_bytes(uint32_t word, int first) {
     uint32_t halves;

@@ -76,6 +76,22 @@ FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_pla
                  : "memory");
 }
 
+/* What L2 does with a tile: one that is wanted only `once` is evicted first. */
+FV_DEVICE uint64_t fv_cache_policy(bool once) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return once ? first : normal;
+}
+
+FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_place at, uint32_t barrier,
+                             uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                 "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
 /* fv_stack_load for data that is not wanted again soon, which L2 then evicts first. */
 FV_DEVICE void fv_stack_load_once(uint32_t to, const fv_tensor_map *map, fv_stack_place at,
                                   uint32_t barrier) {
@@ -95,8 +111,9 @@ FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint3
 }
 
 /* A bulk store of a panel, less what lies outside the matrix. */
-FV_DEVICE void fv_stack_store(const fv_tensor_map *map, fv_stack_place at, uint32_t from) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(map),
-                 "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(from)
+FV_DEVICE void fv_stack_store(const fv_tensor_map *map, fv_stack_place at, uint32_t from, uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], "
+                 "[%4], %5;" ::"l"(map),
+                 "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(from), "l"(policy)
                  : "memory");
 }

@@ -22,6 +22,20 @@ FV_DEVICE void fv_wgmma_pin(float (&d)[COUNT]) {
     for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+/* Readies an accumulator for a first wgmma that does not accumulate. Unless it is cleared, ptxas keeps its
+ * registers free from the start of the kernel. */
+template <bool CLEAR, int COUNT>
+FV_DEVICE void fv_wgmma_claim(float (&d)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        if constexpr (CLEAR)
+            d[i] = 0.0f;
+        else
+            asm volatile("" : "=f"(d[i]));
+    }
+    fv_wgmma_pin(d);
+}
+
 // clang-format off
 #define FV_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])

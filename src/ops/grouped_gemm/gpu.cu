@@ -119,8 +119,7 @@ fv_status fv_run_product(fv_product p, const fv_call *call, fv_multiply *multipl
         p.count = (int32_t)fv_min(window, rows - first);
         if (fv_is_packed(&p))
             p.right_layout = {(int32_t)rows, 16, false, 0, 0, (int64_t)p.count * FV_PANEL_ROW_BYTES};
-        FV_TRY(fv_prepare_window(p, call));
-        if (fv_most_tickets(&p, 1) > 0) FV_TRY(multiply(p, call));
+        FV_TRY(multiply(p, call));
     }
     if (!fv_present(&r.d_prob)) return FV_OK;
     return fv_launch(sum_d_prob, fv_ceil_div(p.tokens, SUM_THREADS), SUM_THREADS, 0, call, p);

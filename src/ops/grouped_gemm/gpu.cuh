@@ -37,11 +37,13 @@ struct fv_layout {
 struct fv_span {
     int32_t expert, begin, count;
     int32_t top, height; /* a tile's band, in spans */
+    int32_t expanded;    /* its bands' stages that are ready, if they are expanded beside the product */
 };
 
 struct fv_queue {
     int32_t spans, drawn;
     int32_t last_end;
+    int32_t pieces[2]; /* drawn, of the early spans and of the others */
 };
 
 /* What becomes of the sums. The names are those of the public arguments. */
@@ -61,6 +63,8 @@ struct fv_product {
     fv_layout packed_layout; /* of the right operand before it is expanded */
     bool wgrad, ragged;
     bool flipped; /* the left operand's rows are the result's columns */
+    /* The back end's kernel does these jobs of fv_prepare_window itself. */
+    bool expands_beside, clears_beside;
     int32_t experts, tokens, token_step, depth;
     int32_t first, count; /* the window of right rows */
     size_t scratch_limit;
@@ -80,7 +84,9 @@ struct fv_tile {
     fv_slab left, right;
     const uint8_t *scales; /* the left operand's */
     char *out;
-    int32_t expert, left_row, right_row, right_rows;
+    int32_t span, expert, left_row, right_row;
+    int16_t right_rows;
+    bool left_once;       /* no other right tile will want the left one */
     int32_t begin, depth; /* on the axis that is summed. A negative depth means that there is no tile. */
     float factor;
 };
@@ -117,8 +123,12 @@ FV_RULE int64_t fv_most_tickets(const fv_product *p, int together) {
     return fv_most_spans(p) * fv_tickets_across(p, together) * (p->wgrad ? fv_right_tiles(p) : 1);
 }
 
+FV_DEVICE fv_matrix fv_right_matrix(const fv_product &p, const fv_span &span) {
+    if (p.wgrad) return fv_expert_tokens(&p.right, p.ragged, span.begin, span.count);
+    return {(const char *)p.right.data.data, (const uint8_t *)p.right.scales.data, p.right.data.stride[0], 1};
+}
+
 FV_DEVICE void fv_locate_operands(const fv_product &p, fv_span span, fv_tile *tile) {
-    const fv_tensor &rows = p.right.data;
     const fv_matrix left = p.wgrad ? fv_expert_tokens(&p.left, p.ragged, span.begin, span.count)
                                    : fv_expert_weights(&p.left, &p.addresses, span.expert);
     tile->left = fv_slab_of(left, p.left_layout);
@@ -127,27 +137,61 @@ FV_DEVICE void fv_locate_operands(const fv_product &p, fv_span span, fv_tile *ti
         tile->right = {p.expanded + tile->begin / FV_STAGE_DEPTH * p.right_layout.advance -
                            (int64_t)p.first * FV_PANEL_ROW_BYTES,
                        FV_PANEL_ROW_BYTES};
-    else if (p.wgrad)
-        tile->right =
-            fv_slab_of(fv_expert_tokens(&p.right, p.ragged, span.begin, span.count), p.right_layout);
     else
-        tile->right = {(const char *)rows.data, 2 * rows.stride[0]};
+        tile->right = fv_slab_of(fv_right_matrix(p, span), p.right_layout);
+}
+
+/* Gives each lane the total of those before it plus `total`, which then takes in the whole warp. */
+FV_DEVICE int32_t fv_take_places(int32_t count, int32_t *total) {
+    int32_t sum = count;
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+        const int32_t other = __shfl_up_sync(~0u, sum, step);
+        if (fv_lane() >= step) sum += other;
+    }
+    const int32_t place = *total + sum - count;
+    *total += __shfl_sync(~0u, sum, 31);
+    return place;
+}
+
+/* The window's spans. */
+struct fv_list {
+    fv_span *spans;
+    int32_t count, last_end;
+    bool shallow;
+};
+
+FV_DEVICE fv_list fv_list_of(const fv_product &p) {
+    const int32_t count = p.queue->spans, last_end = p.queue->last_end;
+    return {p.spans, count, last_end, p.wgrad && last_end <= count * FV_SHALLOW_DEPTH};
+}
+
+/* Which of `count` spans, or lines of tickets, has this turn. */
+FV_DEVICE int fv_place_of_turn(const fv_list &list, int turn, int count) {
+    return !list.shallow ? turn : turn % 2 ? count - 1 - turn / 2 : turn / 2;
 }
 
 /* One of two shares of a tile's right rows. The second may be empty. */
 FV_DEVICE void fv_halve(fv_tile *tile, int half) {
     const int first =
-        min(tile->right_rows, tile->right_rows > 2 * FV_TILE_ROWS ? 2 * FV_TILE_ROWS : FV_TILE_ROWS);
+        min((int)tile->right_rows, tile->right_rows > 2 * FV_TILE_ROWS ? 2 * FV_TILE_ROWS : FV_TILE_ROWS);
     if (half) tile->right_row += first;
-    tile->right_rows = half ? tile->right_rows - first : first;
+    tile->right_rows = (int16_t)(half ? tile->right_rows - first : first);
     if (tile->right_rows == 0) tile->depth = 0;
 }
 
-/* Tile number `member` of a ticket. It may lie past the left operand's last row. If a last round would leave
- * half of the `workers` idle, each of its tiles is two tickets. */
-FV_DEVICE fv_tile fv_tile_at(const fv_product &p, int ticket, int together, int member, int workers) {
+/* Who asks for a tile: number `member` of the `together` that share a ticket, among `workers` such teams. */
+struct fv_asker {
+    int together, member, workers;
+    bool wants_addresses; /* of the operands */
+};
+
+/* The tile may lie past the left operand's last row. If a last round would leave half of the workers idle,
+ * each of its tiles is two tickets. */
+FV_DEVICE fv_tile fv_tile_at(const fv_product &p, const fv_list &list, int ticket, fv_asker asker) {
+    const int together = asker.together, workers = asker.workers;
     fv_tile tile = {};
-    const int spans = p.queue->spans, across = fv_tickets_across(&p, together);
+    const int spans = list.count, across = fv_tickets_across(&p, together);
     const int down = p.wgrad ? fv_right_tiles(&p) : 1, total = spans * across * down;
     const int last_round = workers ? (total - 1) % workers + 1 : 0;
     const int whole = total - (2 * last_round <= workers + 1 ? last_round : 0);
@@ -156,19 +200,21 @@ FV_DEVICE fv_tile fv_tile_at(const fv_product &p, int ticket, int together, int 
     if (half >= 0) ticket = whole + (ticket - whole) / 2;
     tile.depth = -1;
     if (ticket >= total) return tile;
-    if (p.wgrad && p.queue->last_end <= spans * FV_SHALLOW_DEPTH)
-        ticket = ticket % 2 ? total - 1 - ticket / 2 : ticket / 2;
 
-    const int group = ticket / (across * down), place = p.wgrad ? ticket - group * across * down : ticket;
-    const int top =
-        p.wgrad ? place / ((int)FV_TALLEST_BAND * across) * (int)FV_TALLEST_BAND : p.spans[group].top;
-    const int height = p.wgrad ? min((int)FV_TALLEST_BAND, down - top) : p.spans[group].height;
-    const int within = place - top * across, right = top + within % height;
-    const fv_span span = p.spans[p.wgrad ? group : right];
+    /* A line is a right tile's worth of tickets, and a band deals out those of its lines afresh. */
+    const int line = fv_place_of_turn(list, ticket / across, spans * down), tallest = FV_TALLEST_BAND;
+    const int group = p.wgrad ? line / down : line, place = line - (p.wgrad ? group * down : 0);
+    const int top = p.wgrad ? place / tallest * tallest : list.spans[line].top;
+    const int height = p.wgrad ? min(tallest, down - top) : list.spans[line].height;
+    const int within = (place - top) * across + ticket % across, right = top + within % height;
+    tile.span = p.wgrad ? group : right;
+    const fv_span span = list.spans[tile.span];
     tile.expert = span.expert;
-    tile.left_row = (within / height * together + member) * FV_LEFT_ROWS;
+    tile.left_row = (within / height * together + asker.member) * FV_LEFT_ROWS;
     tile.right_row = p.wgrad ? p.first + right * FV_RIGHT_ROWS : span.begin;
-    tile.right_rows = p.wgrad ? min(p.count - right * FV_RIGHT_ROWS, (int)FV_RIGHT_ROWS) : span.count;
+    tile.right_rows =
+        (int16_t)(p.wgrad ? min(p.count - right * FV_RIGHT_ROWS, (int)FV_RIGHT_ROWS) : span.count);
+    tile.left_once = !p.wgrad && height == 1;
     tile.begin = p.wgrad ? span.begin : 0;
     tile.depth = p.wgrad ? span.count : p.depth;
     tile.factor = fv_load_float_or(&p.left.global_scale, span.expert, 1.0f) *
@@ -176,9 +222,25 @@ FV_DEVICE fv_tile fv_tile_at(const fv_product &p, int ticket, int together, int 
     if (fv_is_packed(&p) && p.left.scales.dtype == FV_FLOAT8_E4M3) tile.factor *= 1 << 2 * FV_E4M3_SHORTFALL;
     if (p.wgrad && !span.count) tile.factor = 0.0f;
     tile.out = fv_expert_data(&p.results.out, &p.results.out_addresses, p.wgrad ? span.expert : 0);
-    fv_locate_operands(p, span, &tile);
+    if (asker.wants_addresses) fv_locate_operands(p, span, &tile);
     if (half >= 0) fv_halve(&tile, half);
     return tile;
+}
+
+/* Whether this window zeroes the results of the tokens past the last end. */
+FV_RULE bool fv_clears(const fv_product *p) { return p->first == 0 && !p->wgrad; }
+
+FV_DEVICE void fv_clear_rows_from(const fv_tensor &t, int64_t row, int thread, int threads) {
+    if (!fv_present(&t)) return;
+    const int64_t row_chunks = t.shape[1] * fv_dtype_bytes(t.dtype) / FV_CHUNK_BYTES;
+#pragma unroll 4
+    for (int64_t i = row * row_chunks + thread; i < t.shape[0] * row_chunks; i += threads)
+        ((uint4 *)t.data)[i] = make_uint4(0, 0, 0, 0);
+}
+
+FV_DEVICE void fv_clear_rows_from(const fv_results &r, int64_t row, int thread, int threads) {
+    fv_clear_rows_from(r.out, row, thread, threads);
+    fv_clear_rows_from(fv_present(&r.d_pre) ? r.d_pre : r.pre, row, thread, threads);
 }
 
 /* ---- The host's part: gpu.cu and gpu_prepare.cu ---- */
@@ -187,13 +249,14 @@ fv_product fv_gemm_product(const void *args);
 fv_product fv_glu_backward_product(const void *args);
 fv_product fv_wgrad_product(const void *args);
 
-/* A back end's kernel, for one window. */
+/* A back end's work on one window: fv_prepare_window, and then its kernel. */
 typedef fv_status fv_multiply(const fv_product &p, const fv_call *call);
 
 size_t fv_product_workspace(fv_product p);
 fv_status fv_run_product(fv_product p, const fv_call *call, fv_multiply *multiply);
 
-/* Lists the window's spans and expands its rows. The first window also zeroes the rows past the last end. */
+/* Lists the window's spans. Unless the back end's kernel does, it expands the window's rows, and in the first
+ * window zeroes the rows past the last end. */
 fv_status fv_prepare_window(const fv_product &p, const fv_call *call);
 
 #define FV_GROUPED_IMPL(name, backends, product_of, multiply)                                                \

@@ -1,10 +1,13 @@
 /* The epilogues. A tile's sums, times its factor, pass through shared memory as float32, in pieces 64 columns
- * wide, which puts a gate beside its up whichever operand the columns came from. A warp then finishes 16
- * rows, four at a time, and lane l has the four columns from 4 * (l % 8) in each half of its row. */
+ * wide, which puts a gate beside its up whichever operand the columns came from. A warp then finishes a strip
+ * of 16 rows, a few at a time. */
 #pragma once
 
+#include "gpu/ptx/address.cuh"
+#include "gpu/ptx/math.cuh"
 #include "gpu/tile/reduce.cuh"
 #include "ops/grouped_gemm/gpu.cuh"
+#include "rules/softmax.h"
 
 enum {
     FV_PIECE_ROW_BYTES = 4 * FV_PANEL_COLUMNS,
@@ -12,10 +15,15 @@ enum {
     FV_STRIP_BYTES = FV_STRIP_ROWS * FV_PIECE_ROW_BYTES
 };
 
+/* A lane reads one chunk or two, and neither way meets a bank conflict. */
+FV_DEVICE uint32_t fv_chunk_offset(int row, int chunk) {
+    return fv_swizzle<FV_PIECE_ROW_BYTES>(row, chunk ^ chunk >> 3);
+}
+
 /* Where a piece keeps the sum of left row `left` and right row `right`. It is linear under exclusive or. */
 FV_DEVICE uint32_t fv_piece_offset(bool flipped, int left, int right) {
     const int row = flipped ? right : left, column = flipped ? left : right;
-    return fv_swizzle<FV_PIECE_ROW_BYTES>(row, column / 4) + column % 4 * 4;
+    return fv_chunk_offset(row, column / 4) + column % 4 * 4;
 }
 
 /* The rows and columns of the result that a piece covers. */
@@ -35,43 +43,68 @@ FV_DEVICE fv_area fv_skip_rows(fv_area area, int rows) {
     return {area.row + rows, area.rows - rows, area.column, area.columns};
 }
 
-struct fv_four {
-    float x[4];
+/* Adjacent values of a row: four of any type, or eight of a 16-bit one. */
+template <int COUNT>
+struct fv_run {
+    float x[COUNT];
 };
 
-FV_DEVICE uint4 fv_load_four(const char *data, int32_t dtype, int64_t offset) {
-    if (dtype == FV_FLOAT32) return *(const uint4 *)(data + 4 * offset);
-    const uint2 pairs = *(const uint2 *)(data + 2 * offset);
-    return make_uint4(pairs.x, pairs.y, 0, 0);
+struct alignas(16) fv_run_bits {
+    uint32_t words[4];
+};
+
+template <int COUNT>
+FV_DEVICE fv_run_bits fv_load_run(const char *from, int32_t dtype) {
+    if (dtype == FV_FLOAT32 || COUNT == 8) {
+        const uint4 v = *(const uint4 *)from;
+        return {{v.x, v.y, v.z, v.w}};
+    }
+    const uint2 v = *(const uint2 *)from;
+    return {{v.x, v.y}};
 }
 
-FV_DEVICE fv_four fv_widen_four(int32_t dtype, uint4 bits) {
-    if (dtype == FV_FLOAT32)
-        return {{__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
-                 __uint_as_float(bits.w)}};
-    const float2 low = dtype == FV_BFLOAT16 ? fv_unpack<FV_BFLOAT16>(bits.x) : fv_unpack<FV_FLOAT16>(bits.x);
-    const float2 high = dtype == FV_BFLOAT16 ? fv_unpack<FV_BFLOAT16>(bits.y) : fv_unpack<FV_FLOAT16>(bits.y);
-    return {{low.x, low.y, high.x, high.y}};
+template <int COUNT>
+FV_DEVICE fv_run<COUNT> fv_widen_run(int32_t dtype, const fv_run_bits &bits) {
+    fv_run<COUNT> v;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) {
+        const uint32_t word = bits.words[i / 2];
+        const float2 pair =
+            COUNT == 4 && dtype == FV_FLOAT32
+                ? make_float2(__uint_as_float(bits.words[i % 4]), __uint_as_float(bits.words[i % 4 + 1]))
+            : dtype == FV_BFLOAT16 ? fv_unpack<FV_BFLOAT16>(word)
+                                   : fv_unpack<FV_FLOAT16>(word);
+        v.x[i] = pair.x, v.x[i + 1] = pair.y;
+    }
+    return v;
 }
 
-FV_DEVICE uint4 fv_round_four(int32_t dtype, const fv_four &v) {
-    if (dtype == FV_FLOAT32)
-        return make_uint4(__float_as_uint(v.x[0]), __float_as_uint(v.x[1]), __float_as_uint(v.x[2]),
-                          __float_as_uint(v.x[3]));
-    if (dtype == FV_BFLOAT16)
-        return make_uint4(fv_pack<FV_BFLOAT16>(v.x[0], v.x[1]), fv_pack<FV_BFLOAT16>(v.x[2], v.x[3]), 0, 0);
-    return make_uint4(fv_pack<FV_FLOAT16>(v.x[0], v.x[1]), fv_pack<FV_FLOAT16>(v.x[2], v.x[3]), 0, 0);
+template <int TYPE, int COUNT>
+FV_DEVICE fv_run_bits fv_round_run(const fv_run<COUNT> &v) {
+    fv_run_bits bits = {};
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; i++) bits.words[i] = fv_pack<TYPE>(v.x[2 * i], v.x[2 * i + 1]);
+    return bits;
 }
 
-FV_DEVICE void fv_store_four(void *data, int32_t dtype, int64_t offset, const fv_four &v) {
-    const uint4 bits = fv_round_four(dtype, v);
+template <int COUNT>
+FV_DEVICE fv_run_bits fv_round_run(int32_t dtype, const fv_run<COUNT> &v) {
     if (dtype == FV_FLOAT32)
-        *(uint4 *)((float *)data + offset) = bits;
+        return {{__float_as_uint(v.x[0]), __float_as_uint(v.x[1]), __float_as_uint(v.x[2]),
+                 __float_as_uint(v.x[3])}};
+    return dtype == FV_BFLOAT16 ? fv_round_run<FV_BFLOAT16>(v) : fv_round_run<FV_FLOAT16>(v);
+}
+
+template <int COUNT>
+FV_DEVICE void fv_store_run(char *to, int32_t dtype, const fv_run<COUNT> &v) {
+    const fv_run_bits bits = fv_round_run(dtype, v);
+    if (dtype == FV_FLOAT32 || COUNT == 8)
+        *(uint4 *)to = make_uint4(bits.words[0], bits.words[1], bits.words[2], bits.words[3]);
     else
-        *(uint2 *)((uint16_t *)data + offset) = make_uint2(bits.x, bits.y);
+        *(uint2 *)to = make_uint2(bits.words[0], bits.words[1]);
 }
 
-/* What a layer in bfloat16 asks for. An epilogue that knows this has half the instructions. */
+/* What a layer in bfloat16 asks for. An epilogue that knows this has a third of the instructions. */
 FV_RULE bool fv_is_usual(const fv_results *r) {
     const fv_tensor *tensors[] = {&r->out, &r->pre, &r->d_pre};
     for (const fv_tensor *t : tensors)
@@ -87,33 +120,62 @@ FV_DEVICE int32_t fv_type_of(const fv_tensor &t) {
     return KIND == FV_ANY_RESULTS ? t.dtype : (int32_t)FV_BFLOAT16;
 }
 
+/* The length of a lane's runs. */
+FV_RULE constexpr int fv_run_length(int kind) { return kind == FV_ANY_RESULTS ? 4 : 8; }
+
+/* Where a lane is in a matrix. */
+struct fv_place {
+    char *at;
+    int64_t pitch;
+    int32_t dtype;
+};
+
 template <int KIND>
-FV_DEVICE void fv_store_four(const fv_tensor &t, int row, int64_t column, const fv_four &v) {
-    fv_store_four(t.data, fv_type_of<KIND>(t), row * t.stride[0] + column, v);
+FV_DEVICE fv_place fv_place_in(const fv_tensor &t, int row, int64_t column) {
+    const int32_t dtype = fv_type_of<KIND>(t);
+    const int64_t size = dtype == FV_FLOAT32 ? 4 : 2;
+    return {(char *)t.data + size * (row * t.stride[0] + column), size * t.stride[0], dtype};
+}
+
+template <int COUNT>
+FV_DEVICE void fv_store_below(const fv_place &place, int rows, const fv_run<COUNT> &v) {
+    fv_store_run(place.at + rows * place.pitch, place.dtype, v);
 }
 
 /* Each element has one owner, so the order is fixed. Hopper adds in L2, with no wait for the old value. */
 template <bool HOPPER>
-FV_DEVICE void fv_accumulate_four(char *data, int32_t dtype, int64_t offset, const fv_four &v) {
-    const uint4 bits = fv_round_four(dtype, v);
+FV_DEVICE void fv_accumulate_run(char *to, int32_t dtype, const fv_run<4> &v) {
+    const fv_run_bits bits = fv_round_run(dtype, v);
     if constexpr (HOPPER) {
         if (dtype == FV_FLOAT32)
-            fv_add4((float *)data + offset, v.x[0], v.x[1], v.x[2], v.x[3]);
+            fv_add4((float *)to, v.x[0], v.x[1], v.x[2], v.x[3]);
         else if (dtype == FV_BFLOAT16)
-            fv_add_pairs<FV_BFLOAT16>(data + 2 * offset, bits.x, bits.y);
+            fv_add_pairs<FV_BFLOAT16>(to, bits.words[0], bits.words[1]);
         else
-            fv_add_pairs<FV_FLOAT16>(data + 2 * offset, bits.x, bits.y);
+            fv_add_pairs<FV_FLOAT16>(to, bits.words[0], bits.words[1]);
     } else {
-        fv_four sum = fv_widen_four(dtype, fv_load_four(data, dtype, offset));
+        fv_run<4> sum = fv_widen_run<4>(dtype, fv_load_run<4>(to, dtype));
 #pragma unroll
-        for (int i = 0; i < 4; i++) sum.x[i] += fv_widen_four(dtype, bits).x[i];
-        fv_store_four(data, dtype, offset, sum);
+        for (int i = 0; i < 4; i++) sum.x[i] += fv_widen_run<4>(dtype, bits).x[i];
+        fv_store_run(to, dtype, sum);
     }
 }
 
-FV_DEVICE fv_four fv_read_sums(const char *strip, int row, int half) {
-    const float4 v = *(const float4 *)(strip + fv_swizzle<FV_PIECE_ROW_BYTES>(row, 8 * half + fv_lane() % 8));
-    return {{v.x, v.y, v.z, v.w}};
+template <int COUNT>
+FV_DEVICE fv_run<COUNT> fv_read_sums(const char *strip, int row, int column) {
+    fv_run<COUNT> v;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 4) {
+        const float4 four = *(const float4 *)(strip + fv_chunk_offset(row, (column + i) / 4));
+        v.x[i] = four.x, v.x[i + 1] = four.y, v.x[i + 2] = four.z, v.x[i + 3] = four.w;
+    }
+    return v;
+}
+
+template <int COUNT>
+FV_DEVICE void fv_scale_run(fv_run<COUNT> *v, float factor) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) v->x[i] *= factor;
 }
 
 /* The largest magnitudes that a thread has stored in a tile: of out, or of the gates' and ups' gradients. */
@@ -121,9 +183,12 @@ struct fv_largest {
     uint32_t bits[2];
 };
 
-FV_DEVICE void fv_note_largest(uint32_t *largest, const fv_four &v) {
+template <int COUNT>
+FV_DEVICE void fv_note_largest(uint32_t *largest, bool live, const fv_run<COUNT> &v) {
+    uint32_t bits = *largest;
 #pragma unroll
-    for (int i = 0; i < 4; i++) *largest = max(*largest, fv_magnitude_bits(v.x[i]));
+    for (int i = 0; i < COUNT; i++) bits = max(bits, fv_magnitude_bits(v.x[i]));
+    *largest = live ? bits : *largest;
 }
 
 FV_DEVICE void fv_report_largest(const fv_results &r, int expert, fv_largest largest) {
@@ -149,99 +214,111 @@ FV_DEVICE fv_row_factors fv_load_row_factors(const fv_results &r, fv_area area) 
     return {fv_row_entries(r.row_scale, area), fv_row_entries(r.prob, area)};
 }
 
-struct fv_four_glus {
-    fv_glu_result x[4];
+FV_DEVICE float fv_sigmoid(float x) { return fv_reciprocal(1.0f + fv_exp2(x * -FV_LOG2_E)); }
+
+template <int COUNT>
+struct fv_glus {
+    fv_run<COUNT> value, d_gate, d_up;
 };
 
-template <int KIND>
-FV_DEVICE fv_four_glus fv_apply_glu(const fv_activation &f, const fv_four &gate, const fv_four &up) {
+template <int KIND, int COUNT>
+FV_DEVICE fv_glus<COUNT> fv_apply_glu(const fv_activation &f, const fv_run<COUNT> &gate,
+                                      const fv_run<COUNT> &up) {
     if constexpr (KIND == FV_ANY_RESULTS) {
         if (f.kind == FV_SWIGLU) return fv_apply_glu<FV_SWIGLU>(f, gate, up);
         return f.kind == FV_CLAMPED_GLU ? fv_apply_glu<FV_CLAMPED_GLU>(f, gate, up)
                                         : fv_apply_glu<FV_SITU_GLU>(f, gate, up);
     } else {
-        fv_four_glus r;
+        fv_glus<COUNT> r;
 #pragma unroll
-        for (int i = 0; i < 4; i++) r.x[i] = fv_glu(KIND, &f, gate.x[i], up.x[i]);
+        for (int i = 0; i < COUNT; i++) {
+            const fv_glu_terms terms = fv_glu_terms_of(KIND, &f, gate.x[i], up.x[i]);
+            const fv_glu_result one = fv_finish_glu(terms, fv_sigmoid(terms.argument.value));
+            r.value.x[i] = one.value, r.d_gate.x[i] = one.d_gate, r.d_up.x[i] = one.d_up;
+        }
         return r;
     }
 }
 
-/* A weight gradient has the whole warp on two rows, so that each access fills whole cache lines. */
-template <bool HOPPER>
-FV_DEVICE void fv_finish_wgrad(const fv_results &r, const fv_tile &tile, const char *strip, fv_area area) {
-    const int column = fv_lane() % 16 * 4;
-    if (column >= area.columns) return;
-#pragma unroll 2
-    for (int row = fv_lane() / 16; row < min(area.rows, (int)FV_STRIP_ROWS); row += 2) {
-        const fv_four v = fv_read_sums(strip, row, column / 32);
-        const int64_t offset = (area.row + row) * r.out.stride[1] + area.column + column;
-        if (r.accumulate)
-            fv_accumulate_four<HOPPER>(tile.out, r.out.dtype, offset, v);
-        else
-            fv_store_four(tile.out, r.out.dtype, offset, v);
+/* A weight gradient has the whole warp on two rows, so that each access fills whole cache lines. TYPE is the
+ * result's. */
+template <bool HOPPER, int TYPE>
+FV_DEVICE void fv_finish_wgrad(const fv_results &r, const fv_tile &tile, const char *strip, fv_area area,
+                               int lane) {
+    constexpr int64_t SIZE = TYPE == FV_FLOAT32 ? 4 : 2;
+    const int own = lane % 16 * 4, first = lane / 16, rows = own < area.columns ? area.rows - first : 0;
+    char *to = tile.out + SIZE * ((area.row + first) * r.out.stride[1] + area.column + own);
+#pragma unroll
+    for (int row = 0; row < FV_STRIP_ROWS; row += 2, to += 2 * SIZE * r.out.stride[1]) {
+        const fv_run<4> v = fv_read_sums<4>(strip, first + row, own);
+        if (row < rows && r.accumulate) fv_accumulate_run<HOPPER>(to, TYPE, v);
+        if (row < rows && !r.accumulate) fv_store_run(to, TYPE, v);
     }
 }
 
+/* A lane has a run in each half of its row. */
 template <int KIND>
 FV_DEVICE void fv_finish_forward(const fv_product &p, const fv_tile &tile, const char *strip, fv_area area,
-                                 fv_row_factors factors, fv_largest *largest) {
+                                 fv_row_factors factors, int lane, fv_largest *largest) {
     constexpr bool ANY = KIND == FV_ANY_RESULTS;
+    constexpr int RUN = fv_run_length(KIND), LANES = FV_GLU_RUN / RUN, ROWS = 32 / LANES;
     const fv_results &r = p.results;
-    const int own = fv_lane() % 8 * 4;
-    const int columns[] = {fv_stored_row(area.column + own, p.left_layout.ups),
-                           fv_stored_row(area.column + own + 32, p.left_layout.ups)};
+    const bool glu = !ANY || fv_is_glu(&r.activation);
+    const int own = lane % LANES * RUN, first = lane / LANES;
+    fv_place pre[2], out[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int column = fv_stored_row(area.column + 32 * half, p.left_layout.ups) + own;
+        pre[half] = fv_place_in<KIND>(r.pre, area.row + first, column);
+        out[half] = fv_place_in<KIND>(r.out, area.row + first, glu ? area.column / 2 + own : column);
+    }
 
     float bias_scales = 0.0f;
-    fv_four bias[2] = {};
+    fv_run<RUN> bias[2] = {};
     if (ANY && fv_present(&r.bias)) {
         /* Each lane reads two of the 64. */
         bias_scales = fv_row_entries(r.bias_scale, area);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int column =
-                fv_stored_row(area.column + min(32 * half + fv_lane(), area.columns - 1), p.left_layout.ups);
+                fv_stored_row(area.column + min(32 * half + lane, area.columns - 1), p.left_layout.ups);
             const float entry =
                 fv_load_float(&r.bias, tile.expert * r.bias.stride[0] + column * r.bias.stride[1]);
 #pragma unroll
-            for (int i = 0; i < 4; i++) bias[half].x[i] = __shfl_sync(~0u, entry, own + i);
+            for (int i = 0; i < RUN; i++) bias[half].x[i] = __shfl_sync(~0u, entry, own + i);
         }
     }
-#pragma unroll(ANY ? 1 : FV_STRIP_ROWS / 4)
-    for (int turn = 0; turn < FV_STRIP_ROWS / 4; turn++) {
-        const int row = 4 * turn + fv_lane() / 8;
+#pragma unroll(ANY ? 1 : FV_STRIP_ROWS / ROWS)
+    for (int down = 0; down < FV_STRIP_ROWS; down += ROWS) {
+        const int row = first + down;
         const float row_scale = __shfl_sync(~0u, factors.row_scales, row),
                     prob = __shfl_sync(~0u, factors.probs, row);
         const float bias_scale = ANY ? __shfl_sync(~0u, bias_scales, row) : 0.0f;
-        const bool live = row < area.rows;
-        fv_four v[2];
+        const auto live = [&](int half) {
+            return row < area.rows && (!ANY || own + 32 * half < area.columns);
+        };
+        fv_run<RUN> v[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            v[half] = fv_read_sums(strip, row, half);
+            v[half] = fv_read_sums<RUN>(strip, row, own + 32 * half);
 #pragma unroll
-            for (int i = 0; i < 4; i++)
+            for (int i = 0; i < RUN; i++)
                 v[half].x[i] = row_scale * v[half].x[i] + bias_scale * bias[half].x[i];
-            if (live && fv_present(&r.pre) && (!ANY || own + 32 * half < area.columns))
-                fv_store_four<KIND>(r.pre, area.row + row, columns[half], v[half]);
+            if (live(half) && fv_present(&r.pre)) fv_store_below(pre[half], down, v[half]);
         }
-        const bool glu = !ANY || fv_is_glu(&r.activation);
         if (glu) {
-            const fv_four_glus results = fv_apply_glu<KIND>(r.activation, v[0], v[1]);
-#pragma unroll
-            for (int i = 0; i < 4; i++) v[0].x[i] = results.x[i].value;
+            v[0] = fv_apply_glu<KIND>(r.activation, v[0], v[1]).value;
         } else if (r.activation.kind == FV_SQUARED_RELU) {
 #pragma unroll
-            for (int i = 0; i < 8; i++) v[i / 4].x[i % 4] = fv_squared_relu(&r.activation, v[i / 4].x[i % 4]);
+            for (int i = 0; i < 2 * RUN; i++)
+                v[i / RUN].x[i % RUN] = fv_squared_relu(&r.activation, v[i / RUN].x[i % RUN]);
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            if ((glu && half) || (ANY && own + 32 * half >= area.columns)) break;
-#pragma unroll
-            for (int i = 0; i < 4; i++) v[half].x[i] *= prob;
-            if (live) fv_note_largest(&largest->bits[0], v[half]);
-            if (live)
-                fv_store_four<KIND>(r.out, area.row + row, glu ? area.column / 2 + own : columns[half],
-                                    v[half]);
+            if (glu && half) break;
+            fv_scale_run(&v[half], prob);
+            if (live(half)) fv_store_below(out[half], down, v[half]);
+            if (fv_present(&r.amax)) fv_note_largest(&largest->bits[0], live(half), v[half]);
         }
     }
 }
@@ -259,62 +336,92 @@ FV_DEVICE void fv_prefetch_pre(const fv_product &p, fv_area area) {
     fv_prefetch(gates + size * fv_up_distance(&r.activation, p.left_layout.rows));
 }
 
-/* Here too the warp is on two rows. It loads the GLU's input as far ahead as registers allow. */
+/* In the GLU's backward a lane has one run of its row, and loads the GLU's input for as many turns at once as
+ * registers allow. A wait for one load is a wait for all, so asking for more at each turn would gain nothing.
+ */
+template <int KIND>
+struct fv_batch {
+    static constexpr int RUN = fv_run_length(KIND), LANES = FV_PANEL_COLUMNS / RUN, ROWS = 32 / LANES;
+    static constexpr int TURNS = KIND == FV_ANY_RESULTS ? 2 : FV_STRIP_ROWS / ROWS;
+    fv_run_bits pre[TURNS][2];
+};
+
+/* A lane's gates and ups in a strip of `t`, which is the GLU's input or its gradient. */
+struct fv_pair_places {
+    fv_place of[2];
+    int rows; /* from the lane's first on; 0 if it has no columns */
+};
+
+template <int KIND>
+FV_DEVICE fv_pair_places fv_pair_places_in(const fv_product &p, const fv_tensor &t, fv_area area, int lane) {
+    const fv_activation *f = &p.results.activation;
+    const int own = lane % fv_batch<KIND>::LANES * fv_run_length(KIND), first = lane / fv_batch<KIND>::LANES;
+    const int64_t gates = fv_gate_column(f, area.column + own);
+    return {{fv_place_in<KIND>(t, area.row + first, gates),
+             fv_place_in<KIND>(t, area.row + first, gates + fv_up_distance(f, p.left_layout.rows))},
+            own < area.columns ? area.rows - first : 0};
+}
+
+/* For the first rows of an area. */
+template <int KIND>
+FV_DEVICE fv_batch<KIND> fv_load_batch(const fv_product &p, fv_area area, int lane) {
+    using batch = fv_batch<KIND>;
+    const fv_pair_places pre = fv_pair_places_in<KIND>(p, p.results.pre, area, lane);
+    batch b = {};
+#pragma unroll
+    for (int i = 0; i < 2 * batch::TURNS; i++) {
+        const fv_place &place = pre.of[i % 2];
+        const int down = i / 2 * batch::ROWS;
+        if (down < pre.rows)
+            b.pre[i / 2][i % 2] = fv_load_run<batch::RUN>(place.at + down * place.pitch, place.dtype);
+    }
+    return b;
+}
+
 template <int KIND>
 FV_DEVICE void fv_finish_backward(const fv_product &p, const fv_tile &tile, const char *strip, fv_area area,
-                                  fv_row_factors factors, fv_largest *largest) {
-    constexpr int TURNS = FV_STRIP_ROWS / 2, AHEAD = KIND == FV_ANY_RESULTS ? 2 : 4;
+                                  fv_row_factors factors, int lane, fv_largest *largest) {
+    using batch = fv_batch<KIND>;
+    constexpr int RUN = batch::RUN, LANES = batch::LANES;
     const fv_results &r = p.results;
-    const int own = fv_lane() % 16 * 4, column = area.column + min(own, area.columns - 4),
-              rows = min(area.rows, (int)FV_STRIP_ROWS);
-    const int64_t gates = fv_gate_column(&r.activation, column),
-                  ups = gates + fv_up_distance(&r.activation, p.left_layout.rows);
-    const auto load = [&](int turn, int i) {
-        const int row = area.row + min(2 * turn + fv_lane() / 16, rows - 1);
-        return fv_load_four((const char *)r.pre.data, fv_type_of<KIND>(r.pre),
-                            row * r.pre.stride[0] + (i ? ups : gates));
-    };
-    uint4 next[AHEAD][2];
-#pragma unroll
-    for (int i = 0; i < 2 * AHEAD; i++) next[i / 2][i % 2] = load(i / 2, i % 2);
-
+    const int own = lane % LANES * RUN, first = lane / LANES;
+    const fv_pair_places d_pre = fv_pair_places_in<KIND>(p, r.d_pre, area, lane);
+    const fv_place out = fv_place_in<KIND>(r.out, area.row + first, area.column + own);
+    float *d_probs = r.d_prob_parts + (int64_t)(area.column / FV_PANEL_COLUMNS) * p.tokens + area.row + first;
     const float pre_scale = fv_load_float_or(&r.pre_scale, tile.expert, 1.0f);
-#pragma unroll(AHEAD)
-    for (int turn = 0; turn < TURNS; turn++) {
-        const int row = 2 * turn + fv_lane() / 16;
-        fv_four x[2], out;
+#pragma unroll 1
+    for (int top = 0; top < FV_STRIP_ROWS; top += batch::TURNS * batch::ROWS) {
+        const batch b = fv_load_batch<KIND>(p, fv_skip_rows(area, top), lane);
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            x[i] = fv_widen_four(fv_type_of<KIND>(r.pre), next[0][i]);
+        for (int turn = 0; turn < batch::TURNS; turn++) {
+            const int down = top + turn * batch::ROWS, row = first + down;
+            const bool live = down < d_pre.rows;
+            fv_run<RUN> x[2];
 #pragma unroll
-            for (int j = 1; j < AHEAD; j++) next[j - 1][i] = next[j][i];
-            if (turn + AHEAD < TURNS) next[AHEAD - 1][i] = load(turn + AHEAD, i);
+            for (int i = 0; i < 2; i++) x[i] = fv_widen_run<RUN>(fv_type_of<KIND>(r.pre), b.pre[turn][i]);
+            fv_scale_run(&x[0], pre_scale), fv_scale_run(&x[1], pre_scale);
+
+            const float row_scale = __shfl_sync(~0u, factors.row_scales, row),
+                        prob = __shfl_sync(~0u, factors.probs, row);
+            const fv_run<RUN> sums = fv_read_sums<RUN>(strip, row, own);
+            fv_glus<RUN> glus = fv_apply_glu<KIND>(r.activation, x[0], x[1]);
+            float d_prob = 0.0f;
 #pragma unroll
-            for (int j = 0; j < 4; j++) x[i].x[j] *= pre_scale;
+            for (int j = 0; j < RUN; j++) {
+                const float sum = row_scale * sums.x[j];
+                d_prob += sum * glus.value.x[j];
+                x[0].x[j] = prob * sum * glus.d_gate.x[j];
+                x[1].x[j] = prob * sum * glus.d_up.x[j];
+            }
+            fv_scale_run(&glus.value, prob);
+            if (live) fv_store_below(d_pre.of[0], down, x[0]), fv_store_below(d_pre.of[1], down, x[1]);
+            if (live && fv_present(&r.out)) fv_store_below(out, down, glus.value);
+            d_prob = fv_lane_sum<LANES>(live ? d_prob : 0.0f);
+            if (r.d_prob_parts && live && own == 0) d_probs[down] = d_prob;
+            if (fv_present(&r.amax))
+                fv_note_largest(&largest->bits[0], live, x[0]),
+                    fv_note_largest(&largest->bits[1], live, x[1]);
         }
-        const float row_scale = __shfl_sync(~0u, factors.row_scales, row),
-                    prob = __shfl_sync(~0u, factors.probs, row);
-        fv_four sums = fv_read_sums(strip, row, own / 32);
-        const fv_four_glus results = fv_apply_glu<KIND>(r.activation, x[0], x[1]);
-        float d_prob = 0.0f;
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            sums.x[j] *= row_scale;
-            d_prob += sums.x[j] * results.x[j].value;
-            out.x[j] = prob * results.x[j].value;
-            x[0].x[j] = prob * sums.x[j] * results.x[j].d_gate;
-            x[1].x[j] = prob * sums.x[j] * results.x[j].d_up;
-        }
-        const bool live = row < rows && own < area.columns;
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            if (live) fv_note_largest(&largest->bits[i], x[i]);
-            if (live) fv_store_four<KIND>(r.d_pre, area.row + row, i ? ups : gates, x[i]);
-        }
-        if (live && fv_present(&r.out)) fv_store_four<KIND>(r.out, area.row + row, column, out);
-        d_prob = fv_lane_sum<16>(own < area.columns ? d_prob : 0.0f);
-        if (r.d_prob_parts && row < rows && own == 0)
-            r.d_prob_parts[(int64_t)(area.column / FV_PANEL_COLUMNS) * p.tokens + area.row + row] = d_prob;
     }
 }
 
@@ -322,11 +429,18 @@ FV_DEVICE void fv_finish_backward(const fv_product &p, const fv_tile &tile, cons
 template <bool HOPPER, int KIND>
 FV_DEVICE void fv_finish_strip(const fv_product &p, const fv_tile &tile, const char *strip, fv_area area,
                                fv_row_factors factors, fv_largest *largest) {
+    const fv_results &r = p.results;
+    /* What follows from it must not be worked out before the main loop, and kept. */
+    const int lane = (int)(fv_thread_here() % 32);
     if (area.rows <= 0 || area.columns <= 0) return;
-    if (KIND == FV_ANY_RESULTS && p.wgrad)
-        fv_finish_wgrad<HOPPER>(p.results, tile, strip, area);
-    else if (fv_present(&p.results.d_pre))
-        fv_finish_backward<KIND>(p, tile, strip, area, factors, largest);
+    if (fv_present(&r.d_pre))
+        fv_finish_backward<KIND>(p, tile, strip, area, factors, lane, largest);
+    else if (KIND != FV_ANY_RESULTS || !p.wgrad)
+        fv_finish_forward<KIND>(p, tile, strip, area, factors, lane, largest);
+    else if (r.out.dtype == FV_FLOAT32)
+        fv_finish_wgrad<HOPPER, FV_FLOAT32>(r, tile, strip, area, lane);
+    else if (r.out.dtype == FV_BFLOAT16)
+        fv_finish_wgrad<HOPPER, FV_BFLOAT16>(r, tile, strip, area, lane);
     else
-        fv_finish_forward<KIND>(p, tile, strip, area, factors, largest);
+        fv_finish_wgrad<HOPPER, FV_FLOAT16>(r, tile, strip, area, lane);
 }

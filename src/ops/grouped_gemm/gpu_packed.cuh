@@ -17,14 +17,15 @@ struct fv_decoder {
         unbias;          /* an FP8 code, extended with its sign, times `spread`, has its bits in `places` */
     uint32_t to_special; /* added to four codes, it flips the sign of any that is not finite */
     bool transposed, short_blocks, e4m3_scales;
+    int lane;
 };
 
 /* A power of two, twice. */
 FV_RULE constexpr uint32_t fv_power_pair(int exponent) { return (uint32_t)(127 + exponent) * 0x800080u; }
 
 template <int BITS>
-FV_DEVICE fv_decoder fv_decoder_of(const fv_operand &x, const fv_layout &layout) {
-    const int32_t dtype = x.data.dtype == FV_FLOAT8_E4M3 ? FV_FLOAT8_E4M3 : FV_FLOAT8_E5M2;
+FV_DEVICE fv_decoder fv_decoder_of(int32_t codes, int32_t scales, const fv_layout &layout, int lane) {
+    const int32_t dtype = codes == FV_FLOAT8_E4M3 ? FV_FLOAT8_E4M3 : FV_FLOAT8_E5M2;
     const fv_small_float f = fv_small_float_of(BITS == 4 ? (int32_t)FV_FLOAT4_E2M1X2 : dtype);
     const uint32_t spread = 0x80u >> f.mantissa_bits;
     return {spread,
@@ -33,7 +34,8 @@ FV_DEVICE fv_decoder fv_decoder_of(const fv_operand &x, const fv_layout &layout)
             (0x7f - f.largest_code) * 0x1010101u,
             BITS == 8 && layout.transposed,
             BITS == 4 && layout.block_length == 16,
-            BITS == 4 && x.scales.dtype == FV_FLOAT8_E4M3};
+            BITS == 4 && scales == FV_FLOAT8_E4M3,
+            lane};
 }
 
 /* A thread's share of 16 rows. */
@@ -46,8 +48,8 @@ struct fv_codes {
 /* ldmatrix moves pairs of bytes, which leaves lane l with rows 2 * (l / 4) and the next. Two shuffles of each
  * word then bring it its own. Odd quarters take their matrices in another order, which halves bank
  * conflicts. */
-FV_DEVICE void fv_read_transposed_codes(const char *stage, int band, uint32_t (&words)[2][4]) {
-    const int lane = fv_lane(), source = lane / 8 * 4 + lane % 4;
+FV_DEVICE void fv_read_transposed_codes(const char *stage, int band, int lane, uint32_t (&words)[2][4]) {
+    const int source = lane / 8 * 4 + lane % 4;
     const bool odd = lane & 4;
     const uint32_t first = (lane < 16 ? 0x6420 : 0x7531) ^ (lane & 1 ? 0x4444 : 0);
 #pragma unroll
@@ -72,10 +74,10 @@ template <int BITS>
 FV_DEVICE void fv_read_words(const fv_decoder &d, const char *stage, int band,
                              uint32_t (&words)[2][BITS / 2]) {
     if constexpr (BITS == 8)
-        if (d.transposed) return fv_read_transposed_codes(stage, band, words);
+        if (d.transposed) return fv_read_transposed_codes(stage, band, d.lane, words);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        const char *own = stage + (64 * band + 32 * i + fv_lane()) * 2 * BITS;
+        const char *own = stage + (64 * band + 32 * i + d.lane) * 2 * BITS;
         if constexpr (BITS == 4) {
             const uint2 v = *(const uint2 *)own;
             words[i][0] = v.x, words[i][1] = v.y;
@@ -86,10 +88,14 @@ FV_DEVICE void fv_read_words(const fv_decoder &d, const char *stage, int band,
     }
 }
 
+/* Where in a tile of scales the thread's start, if its warp has the 16 rows from `row` on. */
+FV_DEVICE uint32_t fv_own_scales(const fv_decoder &d, int row) {
+    return fv_scale_word(row + d.lane / 4) + d.lane % 4 / (d.short_blocks ? 1 : 2);
+}
+
 /* The codes of the thread's two scales in stage number `index`. */
-FV_DEVICE uint2 fv_read_scales(const fv_decoder &d, const char *scales, int band, int index) {
-    const int quarter = fv_lane() % 4, block = d.short_blocks ? quarter : 2 * (index & 1) + quarter / 2;
-    const uint8_t *own = (const uint8_t *)scales + fv_scale_word(16 * band + fv_lane() / 4) + block;
+FV_DEVICE uint2 fv_read_scales(const fv_decoder &d, const char *start, int index) {
+    const uint8_t *own = (const uint8_t *)start + (d.short_blocks ? 0 : 2 * (index & 1));
     return make_uint2(own[0], own[fv_scale_word(8)]);
 }
 
@@ -111,7 +117,7 @@ FV_DEVICE uint32_t fv_decode_scales(const fv_decoder &d, uint2 codes, int depth)
         both = __vmaxu2((codes.x << 7) + (codes.y << 23), 0x00400040);
         both = fv_fma_pairs<FV_BFLOAT16>(both, 0, both);
     }
-    return 16 * (fv_lane() % 4) < depth ? both : 0;
+    return 16 * (d.lane % 4) < depth ? both : 0;
 }
 
 /* No sum with a code that is not finite is finite, and making it NaN costs less than decoding the code. */
@@ -121,14 +127,14 @@ FV_DEVICE void fv_note_specials(const fv_decoder &d, uint32_t word, uint32_t *no
 
 FV_DEVICE bool fv_has_specials(uint32_t notes) { return notes & 0x80808080; }
 
-/* Rows 16 * band and on of stage number `index`, whose scales follow it. A code that is not finite makes its
+/* Rows 16 * band and on of stage number `index`. A code that is not finite makes its
  * scale NaN. */
 template <int BITS>
-FV_DEVICE fv_codes<BITS> fv_read_codes(const fv_decoder &d, const char *stage, int band, int index,
-                                       int depth) {
+FV_DEVICE fv_codes<BITS> fv_read_codes(const fv_decoder &d, const char *stage, const char *scales, int band,
+                                       int index, int depth) {
     fv_codes<BITS> codes;
     fv_read_words<BITS>(d, stage, band, codes.words);
-    codes.scales = fv_decode_scales(d, fv_read_scales(d, stage + fv_left_data_bytes(BITS), band, index),
+    codes.scales = fv_decode_scales(d, fv_read_scales(d, scales + fv_own_scales(d, 16 * band), index),
                                     depth - index * FV_STAGE_DEPTH);
 #pragma unroll
     for (int i = 0; BITS == 8 && i < 2; i++) {

@@ -1,12 +1,11 @@
 /* The kernel that runs before each window's product. Block 0 lists the spans. The next ones zero the rows
  * past the last end, and the rest expand the right operand. None waits for another: each reads the ends. */
 #include "gpu/ptx/cluster.cuh"
-#include "ops/grouped_gemm/gpu_packed.cuh"
+#include "ops/grouped_gemm/gpu_expand.cuh"
 
 enum {
     THREADS = 256,
     STAGES = 4, /* that a block expands: 128 bytes of each FP4 row */
-    BAND_BYTES = 16 * FV_PANEL_ROW_BYTES,
     SIZE_CLASSES = 128
 };
 
@@ -39,19 +38,6 @@ FV_DEVICE fv_span span_of_token(const fv_product &p, int32_t token) {
     return {p.experts, end, 0};
 }
 
-/* Gives each lane the total of those before it plus `total`, which then takes in the whole warp. */
-FV_DEVICE int32_t take_places(int32_t count, int32_t *total) {
-    int32_t sum = count;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-        const int32_t other = __shfl_up_sync(~0u, sum, step);
-        if (fv_lane() >= step) sum += other;
-    }
-    const int32_t place = *total + sum - count;
-    *total += __shfl_sync(~0u, sum, 31);
-    return place;
-}
-
 /* The first of `parts` that are as even as can be. */
 FV_DEVICE int first_share(int amount, int parts) {
     return (int)((uint32_t)(amount + parts - 1) / (uint32_t)parts);
@@ -80,7 +66,7 @@ FV_DEVICE void list_token_tiles(const fv_product &p) {
         const int32_t begin = max(span.begin, p.first),
                       count = max(min(span.begin + span.count, p.first + p.count) - begin, 0);
         const int tiles = first_share(count, FV_RIGHT_ROWS);
-        list_tiles_of(p, {span.expert, begin, count}, take_places(tiles, &total), tiles);
+        list_tiles_of(p, {span.expert, begin, count}, fv_take_places(tiles, &total), tiles);
     }
     if (fv_lane() == 0) *p.queue = {total, 0, end};
 }
@@ -97,7 +83,7 @@ FV_DEVICE void list_experts_by_size(const fv_product &p) {
 #pragma unroll 1
     for (int placing = 0; placing < 2; placing++) {
         for (int i = fv_lane(); placing && i < SIZE_CLASSES; i += 32)
-            places[i] = take_places(places[i], &total);
+            places[i] = fv_take_places(places[i], &total);
         __syncwarp();
         end = 0;
         for (int first = 0; first < p.experts; first += 32) {
@@ -111,24 +97,10 @@ FV_DEVICE void list_experts_by_size(const fv_product &p) {
     if (fv_lane() == 0) *p.queue = {total, 0, end};
 }
 
-FV_DEVICE void clear(char *begin, int64_t bytes, int block, int blocks) {
-#pragma unroll 1
-    for (int64_t i = (int64_t)block * THREADS + threadIdx.x; i < bytes / 16; i += (int64_t)blocks * THREADS)
-        ((uint4 *)begin)[i] = make_uint4(0, 0, 0, 0);
-}
-
-FV_DEVICE void clear_rows_from(const fv_tensor &t, int64_t row, int block, int blocks) {
-    const int64_t row_bytes = t.shape[1] * fv_dtype_bytes(t.dtype);
-    if (fv_present(&t))
-        clear((char *)t.data + row * row_bytes, (t.shape[0] - row) * row_bytes, block, blocks);
-}
-
 FV_DEVICE void clear_unwritten(const fv_product &p, int block, int blocks) {
-    const fv_results &r = p.results;
     int32_t end = 0;
     for (int first = 0; first < p.experts; first += 32) next_experts(p, first, &end);
-    clear_rows_from(r.out, end, block, blocks);
-    clear_rows_from(fv_present(&r.d_pre) ? r.d_pre : r.pre, end, block, blocks);
+    fv_clear_rows_from(p.results, end, block * THREADS + (int)threadIdx.x, blocks * THREADS);
 }
 
 /* A stage's place in its expert's matrix. */
@@ -136,37 +108,11 @@ struct stage_place {
     int index, depth;
 };
 
-/* Passes through the warp's own shared memory, so that every store fills whole cache lines. */
-template <int BITS>
-FV_DEVICE void expand_band(const fv_decoder &decoder, const char *stage, stage_place place, int rows,
-                           char *staging, char *to) {
-    const int lane = fv_lane(), band = (int)threadIdx.x / 32;
-    const fv_codes<BITS> codes = fv_read_codes<BITS>(decoder, stage, band, place.index, place.depth);
-#pragma unroll
-    for (int step = 0; step < 4; step++) {
-        uint32_t a[4];
-        fv_decode_step(decoder, codes, step, a);
-
-#pragma unroll
-        for (int r = 0; r < 4; r++)
-            *(uint32_t *)(staging + fv_swizzle(lane / 4 + r % 2 * 8, 2 * step + r / 2) + lane % 4 * 4) = a[r];
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const int row = lane / 8 + 4 * i;
-        if (16 * band + row < rows)
-            ((uint4 *)to)[(16 * band + row) * 8 + lane % 8] =
-                *(const uint4 *)(staging + fv_swizzle(row, lane % 8));
-    }
-    __syncwarp();
-}
-
 FV_RULE int row_groups(const fv_product *p) { return (int)fv_ceil_div(p->count, FV_LEFT_ROWS); }
 FV_RULE int stage_groups(const fv_product *p) { return (int)fv_ceil_div(fv_stage_count(p->depth), STAGES); }
 
 struct expansion {
-    char staging[THREADS / 32][BAND_BYTES];
+    char staging[THREADS / 32][FV_BAND_BYTES];
     stage_place places[STAGES];
     char padding[FV_PANEL_ROW_BYTES - STAGES * sizeof(stage_place)];
     char stages[1];
@@ -188,15 +134,13 @@ FV_DEVICE void expand(const fv_product &p, int block) {
 #pragma unroll 1
     for (; count < STAGES && first + count < fv_stage_count(p.depth); count++) {
         stage_place place = {first + count, p.depth};
-        fv_matrix m = {(const char *)p.right.data.data, (const uint8_t *)p.right.scales.data,
-                       p.right.data.stride[0], 1};
         if (p.wgrad) {
             const int32_t token = place.index * FV_STAGE_DEPTH;
             if (token >= span.begin + span.count) span = span_of_token(p, token);
             if (!span.count) break;
-            m = fv_expert_tokens(&p.right, p.ragged, span.begin, span.count);
             place = {place.index - span.begin / FV_STAGE_DEPTH, span.count};
         }
+        const fv_matrix m = fv_right_matrix(p, span);
         char *stage = shared->stages + count * stage_bytes;
         const fv_cut cut = {p.first + row, p.first + p.count, place.depth};
         fv_cursor cursor = fv_start_cursor<BITS>(fv_slab_of(m, layout), layout, cut, thread);
@@ -211,12 +155,17 @@ FV_DEVICE void expand(const fv_product &p, int block) {
     fv_copy_wait<0>();
     __syncthreads();
 
-    const fv_decoder decoder = fv_decoder_of<BITS>(p.right, layout);
+    const fv_decoder decoder =
+        fv_decoder_of<BITS>(p.right.data.dtype, p.right.scales.dtype, layout, fv_lane());
+    const int band = thread / 32, top = row + FV_BAND_ROWS * band;
 #pragma unroll 1
     for (int i = 0; i < count; i++) {
         const char *stage = shared->stages + i * stage_bytes;
-        char *to = p.expanded + (first + i) * p.right_layout.advance + (int64_t)row * FV_PANEL_ROW_BYTES;
-        expand_band<BITS>(decoder, stage, shared->places[i], p.count - row, shared->staging[thread / 32], to);
+        const stage_place place = shared->places[i];
+        const fv_codes<BITS> codes = fv_read_codes<BITS>(decoder, stage, stage + fv_left_data_bytes(BITS),
+                                                         band, place.index, place.depth);
+        fv_expand_band<false>(decoder, codes, p.count - top, shared->staging[band],
+                              fv_expanded_at(p, first + i, p.first + top));
     }
 }
 
@@ -237,10 +186,10 @@ FV_KERNEL(THREADS, 4) grouped_prepare(FV_PARAMS(prepare_params) params) {
 }
 
 fv_status fv_prepare_window(const fv_product &p, const fv_call *call) {
-    const bool packed = fv_is_packed(&p), clears = p.first == 0 && !p.wgrad;
+    const bool expands = fv_is_packed(&p) && !p.expands_beside, clears = fv_clears(&p) && !p.clears_beside;
     const prepare_params params = {p, clears ? call->device.processors : 0};
-    const int64_t expanders = packed ? (int64_t)row_groups(&p) * stage_groups(&p) : 0;
-    const size_t shared = packed
+    const int64_t expanders = expands ? (int64_t)row_groups(&p) * stage_groups(&p) : 0;
+    const size_t shared = expands
                               ? sizeof(expansion) + STAGES * (size_t)fv_left_stage_bytes(p.packed_layout.bits)
                               : SIZE_CLASSES * sizeof(int32_t);
     return fv_launch(grouped_prepare, 1 + params.clearers + expanders, THREADS, shared, call, params);

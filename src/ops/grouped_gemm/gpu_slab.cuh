@@ -124,7 +124,7 @@ FV_DEVICE void fv_copy_stage(char *to, fv_cursor *c, const fv_layout &layout, in
             fv_copy_along_rows<THREADS, BITS, ROWS, true>(to, *c, ups, thread);
         else
             fv_copy_along_rows<THREADS, BITS, ROWS, false>(to, *c, ups, thread);
-    } else if constexpr (BITS > 4) {
+    } else if constexpr (BITS > 4 && ROWS >= FV_LEFT_ROWS) {
         if (c->whole)
             fv_copy_across_rows<THREADS, BITS, ROWS, true>(to, *c, ups, thread);
         else

@@ -64,11 +64,13 @@ FV_DEVICE void multiply_stage(const fv_product &p, warp_sums &d, const char *rig
         if (p.right_layout.transposed) return multiply_bfloat16<false, true>(d, left, right);
         multiply_bfloat16<false, false>(d, left, right);
     } else {
-        const fv_decoder decoder = fv_decoder_of<BITS>(p.left, p.left_layout);
+        const fv_decoder decoder =
+            fv_decoder_of<BITS>(p.left.data.dtype, p.left.scales.dtype, p.left_layout, fv_lane());
         fv_codes<BITS> codes[4];
 #pragma unroll
         for (int band = 0; band < 4; band++)
-            codes[band] = fv_read_codes<BITS>(decoder, left, 4 * left_panel() + band, stage, depth);
+            codes[band] = fv_read_codes<BITS>(decoder, left, left + fv_left_data_bytes(BITS),
+                                              4 * left_panel() + band, stage, depth);
 #pragma unroll
         for (int step = 0; step < 4; step++) {
             uint32_t a[4][4];
@@ -152,7 +154,7 @@ FV_DEVICE void finish_tile(const fv_product &p, const fv_tile &tile, const warp_
 FV_KERNEL(THREADS, 1) grouped_product_sm80(FV_PARAMS(sm80_params) params) {
     const fv_product &p = params.product;
     fv_tile &tile = *(fv_tile *)(fv_shared_memory() + params.stages * STAGE_BYTES);
-    if (threadIdx.x == 0) tile = fv_tile_at(p, (int)blockIdx.x, 1, 0, 0);
+    if (threadIdx.x == 0) tile = fv_tile_at(p, fv_list_of(p), (int)blockIdx.x, {1, 0, 0, true});
     __syncthreads();
     if (tile.depth < 0) return;
     warp_sums d = {};
@@ -167,6 +169,7 @@ FV_KERNEL(THREADS, 1) grouped_product_sm80(FV_PARAMS(sm80_params) params) {
 }
 
 static fv_status multiply_window(const fv_product &p, const fv_call *call) {
+    FV_TRY(fv_prepare_window(p, call));
     const int stages =
         (int)fv_min((call->device.shared_bytes - (int)sizeof(fv_tile)) / STAGE_BYTES, MOST_STAGES);
     return fv_launch(grouped_product_sm80, fv_most_tickets(&p, 1), THREADS,

@@ -1,4 +1,5 @@
 /* The kernel that sm90.cuh describes, its tensor maps and its launch. */
+#include "ops/grouped_gemm/sm90_draw.cuh"
 #include "ops/grouped_gemm/sm90_feed.cuh"
 #include "ops/grouped_gemm/sm90_multiply.cuh"
 
@@ -6,19 +7,27 @@ FV_DEVICE void init(uint64_t *barrier, int arrivals) {
     fv_mbarrier_init(fv_shared_address(barrier), arrivals);
 }
 
+/* A warp sets up one barrier at a time, so each takes a few. */
 FV_DEVICE void set_up_barriers(control *c, bool packed) {
-    const int i = (int)threadIdx.x;
-    if (i < STAGES)
-        init(&c->fetched[i], 1), init(&c->copied[i], 32 + packed), init(&c->empty[i], CLUSTER * 8);
-    if (i < RING) init(&c->ticket[i], 1), init(&c->ready[i], 1), init(&c->started[i], 1);
-    if (i < 2) init(&c->stagings[i].full, FV_WARPGROUP), init(&c->stagings[i].empty, 32);
-    if (i == 0) init(&c->wanted, 1);
+    const int i = fv_uniform((int)threadIdx.x / 32), stage = i - RING;
+    static_assert(RING + STAGES == THREADS / 32, "a warp for each");
+    if (fv_lane() == 0) {
+        if (stage >= 0)
+            init(&c->fetched[stage], 1), init(&c->copied[stage], 32 + packed),
+                init(&c->empty[stage], 8 * release_arrivals(packed));
+        else
+            init(&c->ticket[i], 1), init(&c->ready[i], 1), init(&c->started[i], 1);
+        if (i < 2) init(&c->stagings[i].full, FV_WARPGROUP), init(&c->stagings[i].empty, 32);
+        if (i == 2) init(&c->wanted, 1);
+    }
     fv_fence_async_shared();
 }
 
 template <int BITS, bool PLAIN>
 FV_KERNEL(THREADS, 1)
 grouped_product_sm90(FV_PARAMS(sm90_params) p) {
+    if constexpr (BITS < 16)
+        if (p.product.expands_beside) expand_beside<BITS>(p);
     set_up_barriers(&shared<BITS>()->c, BITS < 16);
     fv_cluster_sync();
     const int warp = fv_uniform((int)threadIdx.x / 32);
@@ -28,9 +37,10 @@ grouped_product_sm90(FV_PARAMS(sm90_params) p) {
     } else {
         fv_registers_release<56>();
         if (warp == 8) fetch_tiles<BITS>(p);
+        const int storers = p.only_mapped ? 2 : 1;
         if (warp == 9) copy_tiles<BITS>(p);
         if (warp == 10) draw_tiles<PLAIN>(p, &shared<BITS>()->c);
-        if (warp == 11 && PLAIN) store_tiles<BITS>(p);
+        if (PLAIN && (warp == 11 || (warp == 9 && storers == 2))) store_tiles<BITS>(p, warp == 9, storers);
     }
     fv_cluster_sync();
 }
@@ -77,26 +87,53 @@ static bool is_plain(const fv_results &r) {
     return r.out.dtype != FV_FLOAT32 && !r.accumulate && r.activation.kind == FV_IDENTITY;
 }
 
+/* A multiprocessor stores 32 bytes a clock, and so expands a row of the right operand in about the time that
+ * it multiplies it by 180 left ones. The rest keeps the expansion ahead. */
+enum { EXPANSION_ROWS = 200 };
+
+/* With less work than this for each cluster, those that start late cost more than they save. */
+enum { LEAST_ROUNDS_BESIDE = 6, LEAST_STAGES_BESIDE = 300 };
+
+static void plan_expansion(sm90_params *p, int clusters) {
+    fv_product &q = p->product;
+    if (!fv_is_packed(&q) || q.packed_layout.transposed) return;
+    const int64_t across = fv_tickets_across(&q, CLUSTER), down = fv_right_tiles(&q);
+    const int64_t rounds = across * down * (q.wgrad ? q.experts : 1) / clusters;
+    const int32_t depth = q.wgrad ? q.depth / q.experts : q.depth;
+    if (rounds < LEAST_ROUNDS_BESIDE || rounds * fv_stage_count(depth) < LEAST_STAGES_BESIDE ||
+        depth <= FV_SHALLOW_DEPTH)
+        return;
+    q.expands_beside = true;
+    p->expanders = (int32_t)fv_ceil_div((int64_t)clusters * EXPANSION_ROWS,
+                                        (int64_t)q.left_layout.rows + EXPANSION_ROWS);
+    p->early_spans = (int32_t)(q.wgrad ? fv_ceil_div(clusters, across * down)
+                                       : fv_round_up(fv_ceil_div(clusters, across), FV_TALLEST_BAND));
+}
+
 template <int BITS>
-static fv_status launch(const sm90_params &p, const fv_call *call) {
-    const int64_t clusters =
-        fv_clamp(call->device.processors / CLUSTER, 1, 2 * fv_most_tickets(&p.product, CLUSTER));
+static fv_status launch(const sm90_params &p, int clusters, const fv_call *call) {
     return fv_launch_clusters(is_plain(p.product.results) ? grouped_product_sm90<BITS, true>
                                                           : grouped_product_sm90<BITS, false>,
-                              (int)clusters, CLUSTER, THREADS, sizeof(shared_layout<BITS>), call, p);
+                              clusters, CLUSTER, THREADS, sizeof(shared_layout<BITS>), call, p);
 }
 
 static fv_status multiply_window(const fv_product &product, const fv_call *call) {
     const fv_results &r = product.results;
+    const int clusters =
+        (int)fv_min(fv_max(call->device.processors / CLUSTER, 1), 2 * fv_most_tickets(&product, CLUSTER));
+    if (!clusters) return fv_prepare_window(product, call);
     sm90_params p = {};
     p.product = product;
     p.epilogue = fv_is_usual(&r) ? r.activation.kind : (int32_t)FV_ANY_RESULTS;
-
+    p.product.clears_beside = true;
+    plan_expansion(&p, clusters);
     FV_TRY(map_operands(&p));
     if (is_plain(r) && !fv_present(&r.out_addresses))
         FV_TRY(map_tensor(&p.out_map, &p.out_mapped, r.out, FV_TILE_ROWS, false));
+
+    FV_TRY(fv_prepare_window(p.product, call));
     const int bits = product.left_layout.bits;
-    return bits == 16 ? launch<16>(p, call) : bits == 8 ? launch<8>(p, call) : launch<4>(p, call);
+    return (bits == 16 ? launch<16> : bits == 8 ? launch<8> : launch<4>)(p, clusters, call);
 }
 
 FV_GROUPED_IMPL(fv_grouped_gemm_sm90, FV_BACKEND_SM90, fv_gemm_product, multiply_window);

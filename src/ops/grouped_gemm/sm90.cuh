@@ -3,9 +3,11 @@
  *
  * Warps     0-3, 4-7  64 left rows each: decode them if they are packed, multiply, and finish
  *           8         fetches bfloat16, by tensor map
- *           9         fetches a packed left operand, and copies with cp.async whatever has no tensor map
- *           10        draws tickets, looks up their tiles, and brings their epilogues' inputs into L2
+ *           9         fetches a packed left operand, and copies with cp.async whatever has no tensor map. If
+ *                     there is none of either, it stores for the second warpgroup
+ *           10        draws tickets, looks up their tiles, and brings what they add to into L2
  *           11        stores a plain result, one that is the scaled sums in 16 bits and nothing else
+ *           all       may first expand a packed right operand (sm90_expand.cuh)
  * Shared    stagings  for each warpgroup: a piece of float32 sums, or a plain result or half of one
  *           stages    four of the right operand, of the left, and of its scales
  * Barriers  fetched[s], copied[s]  8, 9 -> 0-7          their parts of stage s have landed
@@ -13,8 +15,8 @@
  *           wanted                 8 -> 10              the tile is near its end; in block 0 only
  *           ticket[i]              10 -> 10 of block 1
  *           ready[i]               10 -> all            tiles[i] is written
- *           started[i]             0 -> 4-7             the first warpgroup has its lead on tiles[i]
- *           stagings[g]            group g <-> 11
+ *           started[i]             0 -> 4-7             the first warpgroup has its lead on tiles[i];
+ * bfloat16 only stagings[g]            group g <-> 11, or 9
  *
  * Every tile takes a stage, so no warp is more than STAGES + 2 tiles behind another, and the rings of
  * tickets and tiles need no barrier to say that a place is free. */
@@ -32,8 +34,10 @@ struct sm90_params {
     fv_tensor_map left_map, right_map, out_map;
     fv_product product;
     bool left_mapped, right_mapped, out_mapped;
-    bool only_mapped; /* warp 9 has nothing to do */
-    int32_t epilogue; /* the KIND of a result that is not plain */
+    bool only_mapped;    /* warp 9 has nothing to do */
+    int32_t expanders;   /* the clusters that stay on to expand, and then draw their first tickets */
+    int32_t early_spans; /* those that all clusters expand */
+    int32_t epilogue;    /* the KIND of a result that is not plain */
 };
 
 struct control {
@@ -41,7 +45,7 @@ struct control {
     uint64_t fetched[STAGES], copied[STAGES], empty[STAGES];
     uint64_t wanted, ticket[RING], ready[RING], started[RING];
     fv_pipe stagings[2];
-    uint32_t tickets[RING];
+    int32_t tickets[RING];
 };
 
 template <int BITS>
@@ -62,7 +66,21 @@ FV_DEVICE shared_layout<BITS> *shared() {
     return (shared_layout<BITS> *)fv_shared_memory();
 }
 
+/* The first stage's tile of scales for a line of the left operand. Ups that lie apart from their gates have a
+ * tile of their own, in the half of a staging that a GLU leaves free. */
+template <int BITS>
+FV_DEVICE char *scale_tile(int ups, int line) {
+    return ups && line & FV_GLU_RUN ? shared<BITS>()->stagings[0] + 2 * FV_PANEL_BYTES
+                                    : shared<BITS>()->scales[0];
+}
+
 FV_DEVICE int cluster_rank() { return (int)(blockIdx.x % CLUSTER); }
+FV_DEVICE int cluster_count() { return (int)(gridDim.x / CLUSTER); }
+
+FV_DEVICE bool stays_to_expand(const sm90_params &p) { return (int)blockIdx.x < CLUSTER * p.expanders; }
+
+/* Whether a left stage that is still in its slot is spared another copy. */
+FV_DEVICE bool keeps_left(const sm90_params &p) { return p.product.wgrad && p.only_mapped; }
 
 FV_DEVICE void await(const uint64_t *barrier, uint32_t parity) {
     fv_mbarrier_wait(fv_shared_address(barrier), parity);

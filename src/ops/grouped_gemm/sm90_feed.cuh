@@ -1,48 +1,7 @@
-/* The warps that draw tiles and load their stages. */
+/* The warps that load a tile's stages. */
 #pragma once
 
-#include "ops/grouped_gemm/gpu_finish.cuh"
 #include "ops/grouped_gemm/sm90.cuh"
-
-FV_DEVICE void draw_tile(const sm90_params &p, control *c, uint32_t number) {
-    const uint32_t slot = number % RING, barrier = fv_shared_address(&c->ticket[slot]);
-    uint32_t ticket = blockIdx.x / CLUSTER;
-    if (cluster_rank() == 0) {
-        if (number > 0) {
-            await(&c->wanted, ~number & 1);
-            ticket = gridDim.x / CLUSTER + atomicAdd(&p.product.queue->drawn, 1);
-        }
-        fv_cluster_send(1, fv_shared_address(&c->tickets[slot]), ticket, barrier);
-    } else {
-        fv_mbarrier_arrive_expect(barrier, sizeof ticket);
-        fv_mbarrier_wait(barrier, number / RING & 1);
-        ticket = c->tickets[slot];
-    }
-    c->tiles[slot] = fv_tile_at(p.product, (int)ticket, CLUSTER, cluster_rank(), (int)gridDim.x / CLUSTER);
-    fv_arrive(&c->ready[slot]);
-}
-
-FV_DEVICE void prefetch_pre(const fv_product &q, const fv_tile &tile) {
-#pragma unroll 1
-    for (int token = 0; token < tile.right_rows; token += FV_STRIP_ROWS) {
-        fv_prefetch_pre(q, fv_area_of(q, tile, 0, token));
-        fv_prefetch_pre(q, fv_area_of(q, tile, FV_TILE_ROWS, token));
-    }
-}
-
-/* A tile is drawn when the one before it is near its end, which is the time to prefetch for that one's
- * epilogue. */
-template <bool PLAIN>
-FV_DEVICE void draw_tiles(const sm90_params &p, control *c) {
-    fv_await_previous_kernel();
-    for (uint32_t number = 0;; number++) {
-        if (fv_lane() == 0) draw_tile(p, c, number);
-        __syncwarp();
-        if (!PLAIN && number > 0 && fv_present(&p.product.results.d_pre))
-            prefetch_pre(p.product, c->tiles[(number - 1) % RING]);
-        if (c->tiles[number % RING].depth < 0) return;
-    }
-}
 
 /* How many of a tile's stages come by tensor map. Each of a row's copies must start on a 16-byte boundary,
  * and only the maps of transposed operands can stop at an expert's last token. They pad the stage at its
@@ -107,40 +66,97 @@ enum { RIGHT_LANES = FV_RIGHT_ROWS / FV_TILE_ROWS / CLUSTER };
 /* A ticket drawn early could wait behind a long tile while other clusters have nothing to do. */
 enum { DRAW_AHEAD_STAGES = 6 };
 
+/* The stage at which the lane asks for the next tile, if it is the one to. The first is asked for at once. */
+FV_DEVICE int plan_draw(control *c, const fv_tile &tile, int stages) {
+    if (fv_lane() != 0 || cluster_rank() != 0 || tile.span < 0) return -1;
+    if (stages > DRAW_AHEAD_STAGES) return stages - DRAW_AHEAD_STAGES;
+    fv_arrive(&c->wanted);
+    return -1;
+}
+
+/* The left tile that the last `stages` stages were of. */
+struct streak {
+    int span, row, depth, stages;
+};
+
+/* Whether each of a tile's left stages is in its slot already. */
+FV_DEVICE bool extend_streak(streak *same, const fv_tile &tile, int stages) {
+    if (tile.span != same->span || tile.left_row != same->row || tile.depth != same->depth)
+        *same = {tile.span, tile.left_row, tile.depth, 0};
+    same->stages += stages;
+    return same->stages - stages >= STAGES && STAGES % stages == 0;
+}
+
+FV_DEVICE void fetch_bfloat16_tile(const sm90_params &p, const fv_tile &tile, streak *same, ring_place *at) {
+    const fv_product &q = p.product;
+    shared_layout<16> *s = shared<16>();
+    const int lane = fv_lane(), stages = fv_stage_count(tile.depth), draw = plan_draw(&s->c, tile, stages);
+    const int right_bytes = tile_width<16>(q, tile) * FV_PANEL_ROW_BYTES;
+    const int lefts = keeps_left(p) && extend_streak(same, tile, stages)
+                          ? 0
+                          : mapped_stages(p, tile, p.left_mapped, q.left_layout);
+    const int rights = mapped_stages(p, tile, p.right_mapped, q.right_layout);
+    const int padding = q.wgrad ? stages * FV_STAGE_DEPTH - tile.depth : 0;
+    const uint64_t policy = fv_cache_policy(tile.left_once);
+    box b = lane < RIGHT_LANES ? right_box<16>(q, tile, lane, rights)
+                               : left_box<16>(q, tile, lane - RIGHT_LANES, lefts);
+#pragma unroll 1
+    for (int stage = 0; stage < stages; stage++, advance(at), advance(&b)) {
+        const uint32_t barrier = fv_shared_address(&s->c.fetched[at->slot]);
+        if (stage == draw) fv_arrive(&s->c.wanted);
+        if (stage == stages - 1) b.at.row -= padding;
+        await(&s->c.empty[at->slot], at->parity ^ 1);
+        __syncwarp();
+        if (lane == 0)
+            fv_mbarrier_arrive_expect(barrier, (stage < lefts ? fv_left_stage_bytes(16) : 0) +
+                                                   (stage < rights ? right_bytes : 0));
+        if (stage < b.stages && lane < RIGHT_LANES)
+            fv_stack_multicast(CLUSTER, fv_shared_address(s->rights[at->slot]) + b.offset, &p.right_map, b.at,
+                               barrier);
+        if (stage < b.stages && lane >= RIGHT_LANES)
+            fv_stack_load(fv_shared_address(s->lefts[at->slot]) + b.offset, &p.left_map, b.at, barrier,
+                          policy);
+    }
+}
+
+/* Beside warps that decode, one that loads gets an instruction in ten clocks, and every one delays the
+ * products. So here and in fetch_packed_tile one lane makes all the copies, from values that the whole warp
+ * shares. */
+template <int BITS>
+FV_DEVICE void fetch_expanded_tile(const sm90_params &p, const fv_tile &tile, ring_place *at) {
+    shared_layout<BITS> *s = shared<BITS>();
+    const int stages = fv_stage_count(fv_uniform(tile.depth)), draw = plan_draw(&s->c, tile, stages);
+    const int width = fv_uniform(tile_width<BITS>(p.product, tile));
+    const box b = right_box<BITS>(p.product, tile, 0, stages);
+    const int first = fv_uniform(b.at.matrix), row = fv_uniform(b.at.row),
+              line = cluster_rank() * FV_TILE_ROWS;
+#pragma unroll 1
+    for (int stage = 0; stage < stages; stage++, advance(at)) {
+        const uint32_t barrier = fv_shared_address(&s->c.fetched[at->slot]);
+        if (stage == draw) fv_arrive(&s->c.wanted);
+        await(&s->c.empty[at->slot], at->parity ^ 1);
+        if (!fv_elect()) continue;
+        fv_mbarrier_arrive_expect(barrier, width * FV_PANEL_ROW_BYTES);
+#pragma unroll
+        for (int down = 0; down < FV_RIGHT_ROWS; down += CLUSTER * FV_TILE_ROWS)
+            if (line + down < width)
+                fv_stack_multicast(
+                    CLUSTER, fv_shared_address(s->rights[at->slot]) + b.offset + down * FV_PANEL_ROW_BYTES,
+                    &p.right_map, {first + stage, row + down, 0}, barrier);
+    }
+}
+
 template <int BITS>
 FV_DEVICE void fetch_tiles(const sm90_params &p) {
-    const fv_product &q = p.product;
-    shared_layout<BITS> *s = shared<BITS>();
-    const int lane = fv_lane();
     ring_place at = {0, 0};
+    streak same = {};
     for (uint32_t number = 0;; number++) {
-        const fv_tile &tile = await_tile(&s->c, number);
+        const fv_tile &tile = await_tile(&shared<BITS>()->c, number);
         if (tile.depth < 0) return;
-        const int stages = fv_stage_count(tile.depth),
-                  right_bytes = tile_width<BITS>(q, tile) * FV_PANEL_ROW_BYTES;
-        const int lefts = BITS < 16 ? 0 : mapped_stages(p, tile, p.left_mapped, q.left_layout);
-        const int rights = BITS < 16 ? stages : mapped_stages(p, tile, p.right_mapped, q.right_layout);
-        const int draw = lane == 0 && cluster_rank() == 0 ? max(stages - DRAW_AHEAD_STAGES, 0) : -1;
-        const int padding = BITS == 16 && q.wgrad ? stages * FV_STAGE_DEPTH - tile.depth : 0;
-        box b = lane < RIGHT_LANES ? right_box<BITS>(q, tile, lane, rights)
-                                   : left_box<16>(q, tile, lane - RIGHT_LANES, lefts);
-#pragma unroll 1
-        for (int stage = 0; stage < stages; stage++, advance(&at)) {
-            const uint32_t barrier = fv_shared_address(&s->c.fetched[at.slot]);
-            if (stage == draw) fv_arrive(&s->c.wanted);
-            if (stage == stages - 1) b.at.row -= padding;
-            await(&s->c.empty[at.slot], at.parity ^ 1);
-            __syncwarp();
-            if (lane == 0)
-                fv_mbarrier_arrive_expect(barrier, (stage < lefts ? fv_left_stage_bytes(16) : 0) +
-                                                       (stage < rights ? right_bytes : 0));
-            if (stage < b.stages && lane < RIGHT_LANES)
-                fv_stack_multicast(CLUSTER, fv_shared_address(s->rights[at.slot]) + b.offset, &p.right_map,
-                                   b.at, barrier);
-            if (BITS == 16 && stage < b.stages && lane >= RIGHT_LANES)
-                fv_stack_load(fv_shared_address(s->lefts[at.slot]) + b.offset, &p.left_map, b.at, barrier);
-            advance(&b);
-        }
+        if constexpr (BITS == 16)
+            fetch_bfloat16_tile(p, tile, &same, &at);
+        else
+            fetch_expanded_tile<BITS>(p, tile, &at);
     }
 }
 
@@ -151,8 +167,56 @@ FV_DEVICE void announce_copies(const uint64_t *barrier, bool asynchronous) {
     fv_arrive(barrier);
 }
 
-/* With cp.async for everything, this warp could not keep up with the products. Each of its first lanes has a
- * box of the codes, if they are mapped. Lane 0 has the scales, if they are one tile of the blocked layout. */
+/* Whether a map describes a tile's codes, and each stage's scales are a whole tile of the blocked layout, or
+ * one for the gates and one for the ups. */
+FV_DEVICE bool is_fetched(const sm90_params &p, const fv_tile &tile) {
+    return p.left_mapped && tile.depth > 0 && (uintptr_t)tile.scales % 16 == 0 &&
+           p.product.left_layout.ups % FV_TILE_ROWS == 0;
+}
+
+/* APART: the gates and the ups are. */
+template <int BITS, bool APART>
+FV_DEVICE void fetch_packed_tile(const sm90_params &p, const fv_tile &tile, ring_place *at) {
+    constexpr int HALVES = APART ? 2 : 1, BOXES = HALVES * HALVES;
+    const fv_product &q = p.product;
+    const fv_layout &layout = q.left_layout;
+    shared_layout<BITS> *s = shared<BITS>();
+    const int stages = fv_stage_count(fv_uniform(tile.depth));
+    box b = left_box<BITS>(q, tile, 0, stages);
+    b.at = {fv_uniform(b.at.matrix), fv_uniform(b.at.row), fv_uniform(b.at.byte)};
+    /* A tile past the last row may have any scales. */
+    const fv_cut cut = {tile.left_row < layout.rows ? tile.left_row : 0, layout.rows, tile.depth};
+    const uint8_t *scales[HALVES];
+#pragma unroll
+    for (int half = 0; half < HALVES; half++)
+        scales[half] = fv_row_scales(tile.scales, layout, cut, half * FV_GLU_RUN) -
+                       (APART ? fv_scale_word(cut.first_row / 2 + half * layout.ups) : 0);
+#pragma unroll 1
+    for (int stage = 0; stage < stages; stage++, advance(at), advance(&b)) {
+        const uint32_t barrier = fv_shared_address(&s->c.copied[at->slot]);
+        await(&s->c.empty[at->slot], at->parity ^ 1);
+        if (fv_elect()) {
+            fv_mbarrier_arrive_expect(barrier, fv_left_data_bytes(BITS) + HALVES * FV_SCALE_TILE_BYTES);
+#pragma unroll
+            for (int i = 0; i < BOXES; i++)
+                fv_stack_load(fv_shared_address(s->lefts[at->slot]) + i * (fv_left_data_bytes(BITS) / BOXES),
+                              &p.left_map,
+                              {b.at.matrix, b.at.row + i / 2 * FV_GLU_RUN + i % 2 * layout.ups, b.at.byte},
+                              barrier);
+#pragma unroll
+            for (int half = 0; half < HALVES; half++)
+                fv_bulk_load(fv_shared_address(scale_tile<BITS>(APART, half * FV_GLU_RUN)) +
+                                 at->slot * FV_SCALE_TILE_BYTES,
+                             scales[half] + fv_scale_distance<BITS>(layout, stage), FV_SCALE_TILE_BYTES,
+                             barrier);
+        }
+        fv_mbarrier_arrive(barrier);
+    }
+}
+
+/* Any other tile, by cp.async, with which this warp cannot keep up with the products. Each of its first lanes
+ * has a box of the codes, if they are mapped. Lane 0 has the scales, if they are one tile of the blocked
+ * layout. */
 template <int BITS>
 FV_DEVICE void copy_packed_tile(const sm90_params &p, const fv_tile &tile, ring_place *at) {
     const fv_product &q = p.product;
@@ -182,7 +246,9 @@ FV_DEVICE void copy_packed_tile(const sm90_params &p, const fv_tile &tile, ring_
         if (!mapped) fv_copy_stage<32, BITS, FV_LEFT_ROWS>(s->lefts[at->slot], &cursor, layout, lane);
 #pragma unroll
         for (int i = 0; !tiled && i < FV_LEFT_ROWS / 32; i++)
-            fv_copy_scales<BITS>(s->scales[at->slot], scales[i], layout, stage, 32 * i + lane);
+            fv_copy_scales<BITS>(scale_tile<BITS>(layout.ups, 32 * i) + at->slot * FV_SCALE_TILE_BYTES,
+                                 scales[i], layout, stage,
+                                 fv_stored_row(tile.left_row + 32 * i + lane, layout.ups));
         announce_copies(&s->c.copied[at->slot], mapped || cursor.whole);
     }
 }
@@ -217,7 +283,11 @@ FV_DEVICE void copy_tiles(const sm90_params &p) {
         if (tile.depth < 0) return fv_pipe_drain();
         if constexpr (BITS == 16)
             copy_bfloat16_tile(p, tile, &at);
-        else
+        else if (!fv_uniform(is_fetched(p, tile)))
             copy_packed_tile<BITS>(p, tile, &at);
+        else if (p.product.left_layout.ups)
+            fetch_packed_tile<BITS, true>(p, tile, &at);
+        else
+            fetch_packed_tile<BITS, false>(p, tile, &at);
     }
 }

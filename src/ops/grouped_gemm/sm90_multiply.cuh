@@ -14,42 +14,51 @@ struct worker {
     half_result held; /* of the tile before */
 };
 
-/* A warp is done with a stage. Lane r tells block r. */
+/* A warp is done with a stage, and lane r tells block r. A packed one the lanes have read themselves, so each
+ * tells its own block: racecheck lets no lane answer for another, whatever barrier lies between. */
+FV_RULE int release_arrivals(bool packed) { return packed ? 32 + CLUSTER - 1 : CLUSTER; }
+
+template <int BITS>
 FV_DEVICE void release(control *c, int slot) {
-    if (fv_lane() < CLUSTER) fv_cluster_arrive(fv_lane(), fv_shared_address(&c->empty[slot]));
+    const uint32_t barrier = fv_shared_address(&c->empty[slot]);
+    if (BITS < 16) fv_mbarrier_arrive(barrier);
+    if (fv_lane() < CLUSTER && (BITS == 16 || fv_lane() != cluster_rank()))
+        fv_cluster_arrive(fv_lane(), barrier);
 }
 
 /* Once a tile's first products are under way, the other group may start, and `held` is staged. */
-template <int BITS, bool PLAIN, typename Stage>
+template <bool PLAIN, typename Stage>
 FV_DEVICE void for_each_stage(const sm90_params &p, const worker &w, Stage multiply_stage) {
-    int stage = 0, end = min(BITS == 16 ? 2 : 1, w.stages);
+    int stage = 0, end = min(2, w.stages);
 #pragma unroll 1
     for (bool first = true; first || stage < end; first = false, end = w.stages) {
 #pragma unroll 1
         do multiply_stage(stage);
         while (++stage < end);
         if (!first) break;
-        if (threadIdx.x == 0) fv_arrive(&shared<BITS>()->c.started[w.number % RING]);
-        if (PLAIN && shared_layout<BITS>::PARTS == 2 && w.number)
-            stage_held<BITS>(p.product, w.group, w.held);
+        if (threadIdx.x == 0) fv_arrive(&shared<16>()->c.started[w.number % RING]);
+        if (PLAIN && w.number) stage_held<16>(p.product, w.group, w.held);
     }
 }
 
-/* Those of the thread's two rows. */
-FV_DEVICE float2 own_factors(const control *c, const worker &w) {
-    const float factor = c->tiles[w.number % RING].factor;
-    return make_float2(factor, factor);
-}
-
-/* ptxas serialises every wgmma if two main loops share an accumulator, so each has its own. */
-template <int COUNT>
+/* ptxas serialises every wgmma if two main loops share an accumulator, so each has its own. The factors of
+ * the thread's two rows are for packed operands: see scale_sums. */
+template <int BITS, int COUNT>
 FV_DEVICE void end_tile(control *c, float2 factors, int slot, float (&d)[COUNT], float (&sums)[128]) {
     fv_wgmma_wait<0>();
     fv_wgmma_pin(d);
-    release(c, slot);
+    release<BITS>(c, slot);
 #pragma unroll
-    for (int e = 0; e < 128; e++) sums[e] = e < COUNT ? d[e] * (e & 2 ? factors.y : factors.x) : 0.0f;
+    for (int e = 0; e < 128; e++)
+        sums[e] = e < COUNT ? (BITS == 16 ? d[e] : d[e] * (e & 2 ? factors.y : factors.x)) : 0.0f;
     fv_wgmma_pin(sums);
+}
+
+/* Beside bfloat16 the factor is seldom needed, and a shallow tile has no time to spare. */
+FV_DEVICE void scale_sums(float factor, float (&sums)[128]) {
+    if (!__any_sync(~0u, factor != 1.0f)) return;
+#pragma unroll
+    for (int e = 0; e < 128; e++) sums[e] *= factor;
 }
 
 /* The bytes from one step of 16 values to the next. */
@@ -58,10 +67,10 @@ FV_RULE uint32_t step_bytes(bool transposed) { return transposed ? 16 * FV_PANEL
 template <bool PLAIN, int WIDTH, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED>
 FV_DEVICE void multiply_bfloat16(const sm90_params &p, worker *w, float (&sums)[128]) {
     shared_layout<16> *s = shared<16>();
-    float d[WIDTH / 2] = {};
-    fv_wgmma_pin(d);
+    float d[WIDTH / 2];
+    fv_wgmma_claim<!PLAIN>(d);
     int previous = 0;
-    for_each_stage<16, PLAIN>(p, *w, [&](int stage) {
+    for_each_stage<PLAIN>(p, *w, [&](int stage) {
         const int slot = w->at.slot;
         const uint64_t left = fv_descriptor(fv_shared_address(s->lefts[slot]) + w->group * FV_PANEL_BYTES);
         const uint64_t right = fv_descriptor(fv_shared_address(s->rights[slot]), FV_PANEL_BYTES);
@@ -72,37 +81,51 @@ FV_DEVICE void multiply_bfloat16(const sm90_params &p, worker *w, float (&sums)[
         for (int step = 0; step < 4; step++)
             fv_wgmma<FV_BFLOAT16, WIDTH, LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(
                 d, fv_descriptor_advance(left, step * step_bytes(LEFT_TRANSPOSED)),
-                fv_descriptor_advance(right, step * step_bytes(RIGHT_TRANSPOSED)), true);
+                fv_descriptor_advance(right, step * step_bytes(RIGHT_TRANSPOSED)), stage > 0 || step > 0);
         fv_wgmma_commit();
         fv_wgmma_wait<1>();
-        if (stage > 0) release(&s->c, previous);
+        if (stage > 0) release<16>(&s->c, previous);
         previous = slot;
         advance(&w->at);
     });
-    end_tile(&s->c, own_factors(&s->c, *w), previous, d, sums);
+    end_tile<16>(&s->c, {}, previous, d, sums);
 }
+
+/* The main loops of a packed format. The usual one is NVFP4, or E4M3 that is not transposed. */
+enum { USUAL_CODES, OTHER_CODES, TRANSPOSED_CODES };
 
 /* Each step is decoded while those before it run. While tensor cores are busy a warp issues an instruction
  * every five clocks or so, so the rest of a stage's work is spread between the steps, and has no choices to
- * make: OTHER stands for transposed codes in FP8, and for E8M0 scales in FP4. */
-template <bool PLAIN, int WIDTH, int BITS, bool OTHER>
+ * make. */
+template <bool PLAIN, int WIDTH, int BITS, int CODES>
 FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[128]) {
     shared_layout<BITS> *s = shared<BITS>();
-    const int band = (int)threadIdx.x / 32;
-    fv_decoder decoder = fv_decoder_of<BITS>(p.product.left, p.product.left_layout);
-    decoder.transposed = BITS == 8 && OTHER, decoder.e4m3_scales = BITS == 4 && !OTHER;
+    /* What follows from it is then worked out here, and neither kept through the epilogue nor again in the
+     * loop. */
+    const uint32_t thread = fv_kept(threadIdx.x) % (2 * FV_WARPGROUP);
+    const int band = (int)(thread / 32);
+    fv_decoder decoder =
+        fv_decoder_of<BITS>(CODES == USUAL_CODES ? (int32_t)FV_FLOAT8_E4M3 : p.product.left.data.dtype,
+                            p.product.left.scales.dtype, p.product.left_layout, (int)(thread % 32));
+    decoder.transposed = CODES == TRANSPOSED_CODES, decoder.e4m3_scales = BITS == 4 && CODES == USUAL_CODES;
     decoder.short_blocks |= decoder.e4m3_scales;
+    const int ups = PLAIN ? 0 : p.product.left_layout.ups,
+              left_row = PLAIN ? 0 : s->c.tiles[w->number % RING].left_row;
+    const char *own_scales =
+        scale_tile<BITS>(ups, 16 * band) + fv_own_scales(decoder, fv_stored_row(left_row + 16 * band, ups));
     await(&s->c.copied[w->at.slot], w->at.parity);
     fv_codes<BITS> codes;
     fv_read_words<BITS>(decoder, s->lefts[w->at.slot], band, codes.words);
-    codes.scales =
-        fv_decode_scales(decoder, fv_read_scales(decoder, s->scales[w->at.slot], band, 0), w->depth);
+    codes.scales = fv_decode_scales(
+        decoder, fv_read_scales(decoder, own_scales + w->at.slot * FV_SCALE_TILE_BYTES, 0), w->depth);
     float d[WIDTH / 2] = {};
     fv_wgmma_pin(d);
     uint32_t notes[2] = {};
     uint2 scales;
     int previous = 0;
-    for_each_stage<BITS, PLAIN>(p, *w, [&](int stage) {
+    int stage = 0;
+#pragma unroll 1
+    do {
         const ring_place at = w->at;
         const uint64_t right = fv_descriptor(fv_shared_address(s->rights[at.slot]));
         advance(&w->at);
@@ -116,7 +139,8 @@ FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[12
                 for (int i = 0; i < 2; i++) fv_note_specials(decoder, codes.words[i][step], &notes[i]);
             if (step == 0) await(&s->c.fetched[at.slot], at.parity);
             if (step == 2) await(&s->c.copied[next.slot], next.parity);
-            if (step == 2) scales = fv_read_scales(decoder, s->scales[next.slot], band, stage + 1);
+            if (step == 2)
+                scales = fv_read_scales(decoder, own_scales + next.slot * FV_SCALE_TILE_BYTES, stage + 1);
             if (step == 3) fv_read_words<BITS>(decoder, s->lefts[next.slot], band, codes.words);
             if (step == 3)
                 codes.scales = fv_decode_scales(decoder, scales, w->depth - (stage + 1) * FV_STAGE_DEPTH);
@@ -125,22 +149,23 @@ FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[12
                 d, a, fv_descriptor_advance(right, step * step_bytes(false)), true);
             fv_wgmma_commit();
             fv_wgmma_wait<1>();
-            if (step == 0 && stage > 0) release(&s->c, previous);
+            if (step == 0 && stage > 0) release<BITS>(&s->c, previous);
         }
         previous = at.slot;
-    });
-    float2 factors = own_factors(&s->c, *w);
+    } while (++stage < w->stages);
+    const float factor = s->c.tiles[w->number % RING].factor;
+    float2 factors = make_float2(factor, factor);
     if (BITS == 8 && __ballot_sync(~0u, fv_has_specials(notes[0])) >> (fv_lane() & ~3) & 15) factors.x = NAN;
     if (BITS == 8 && __ballot_sync(~0u, fv_has_specials(notes[1])) >> (fv_lane() & ~3) & 15) factors.y = NAN;
-    end_tile(&s->c, factors, previous, d, sums);
+    end_tile<BITS>(&s->c, factors, previous, d, sums);
 }
 
-template <int BITS, bool PLAIN, bool OTHER>
+template <int BITS, bool PLAIN, int CODES>
 FV_DEVICE void multiply_any_width(const sm90_params &p, worker *w, int width, float (&sums)[128]) {
-    if (width == 256) return multiply_packed<PLAIN, 256, BITS, OTHER>(p, w, sums);
-    if (width == 192) return multiply_packed<PLAIN, 192, BITS, OTHER>(p, w, sums);
-    if (width == 128) return multiply_packed<PLAIN, 128, BITS, OTHER>(p, w, sums);
-    multiply_packed<PLAIN, 64, BITS, OTHER>(p, w, sums);
+    if (width == 256) return multiply_packed<PLAIN, 256, BITS, CODES>(p, w, sums);
+    if (width == 192) return multiply_packed<PLAIN, 192, BITS, CODES>(p, w, sums);
+    if (width == 128) return multiply_packed<PLAIN, 128, BITS, CODES>(p, w, sums);
+    multiply_packed<PLAIN, 64, BITS, CODES>(p, w, sums);
 }
 
 template <bool PLAIN, int WIDTH, bool RIGHT_TRANSPOSED>
@@ -160,15 +185,18 @@ FV_DEVICE void multiply(const sm90_params &p, worker *w, int width, float (&sums
         if (width == 256) return multiply_either_left<PLAIN, 256, false>(p, w, sums);
         if (width == 192) return multiply_either_left<PLAIN, 192, false>(p, w, sums);
         multiply_either_left<PLAIN, 128, false>(p, w, sums);
-    } else if (BITS == 8 ? p.product.left_layout.transposed : p.product.left.scales.dtype != FV_FLOAT8_E4M3) {
-        multiply_any_width<BITS, PLAIN, true>(p, w, width, sums);
     } else {
-        multiply_any_width<BITS, PLAIN, false>(p, w, width, sums);
+        if constexpr (BITS == 8)
+            if (p.product.left_layout.transposed)
+                return multiply_any_width<BITS, PLAIN, TRANSPOSED_CODES>(p, w, width, sums);
+        if ((BITS == 8 ? p.product.left.data : p.product.left.scales).dtype == FV_FLOAT8_E4M3)
+            return multiply_any_width<BITS, PLAIN, USUAL_CODES>(p, w, width, sums);
+        multiply_any_width<BITS, PLAIN, OTHER_CODES>(p, w, width, sums);
     }
 }
 
-/* The first group starts each tile ahead of the second, so that each one's epilogue runs beside the other's
- * products. */
+/* In bfloat16 the first group starts each tile ahead of the second, so that each one's epilogue runs beside
+ * the other's products. */
 template <int BITS, bool PLAIN>
 FV_DEVICE void multiply_tiles(const sm90_params &p, int group) {
     const fv_results &r = p.product.results;
@@ -185,9 +213,10 @@ FV_DEVICE void multiply_tiles(const sm90_params &p, int group) {
         const fv_row_factors factors =
             PLAIN ? fv_row_factors{} : fv_load_row_factors(r, own_strip(p.product, tile, group, 0));
         const int width = fv_uniform(tile_width<BITS>(p.product, tile));
-        if (group == 1) await(&s->c.started[w.number % RING], w.number / RING & 1);
+        if (BITS == 16 && group == 1) await(&s->c.started[w.number % RING], w.number / RING & 1);
         float sums[128];
         multiply<BITS, PLAIN>(p, &w, width, sums);
+        if (BITS == 16) scale_sums(tile.factor, sums);
         if constexpr (PLAIN) {
             stage_result<BITS>(p.product, group, w.number, &own, sums, &w.held);
         } else if (p.epilogue == FV_SWIGLU) {

@@ -114,18 +114,21 @@ FV_DEVICE void copy_panel(char *out, int64_t pitch, const char *panel, fv_area a
     }
 }
 
+/* For both warpgroups, or for one if there are two `storers`. */
 template <int BITS>
-FV_DEVICE void store_tiles(const sm90_params &p) {
+FV_DEVICE void store_tiles(const sm90_params &p, int first_group, int storers) {
     const fv_product &q = p.product;
     shared_layout<BITS> *s = shared<BITS>();
     constexpr int PARTS = shared_layout<BITS>::PARTS;
     const int64_t pitch = 2 * q.results.out.shape[q.wgrad ? 2 : 1];
+    /* A shallow weight gradient would push its own operands out of L2. */
+    const uint64_t policy = fv_cache_policy(BITS == 16 && q.wgrad);
     for (uint32_t number = 0;; number++) {
         /* A copy, since the last half is stored when the ring has moved on. */
         const fv_tile tile = await_tile(&s->c, number);
         if (tile.depth < 0) return;
 #pragma unroll 1
-        for (int turn = 0; turn < 2 * PARTS; turn++) {
+        for (int turn = first_group; turn < 2 * PARTS; turn += storers) {
             const int group = turn % 2, part = turn / 2;
             fv_pipe_await(&s->c.stagings[group], PARTS * number + part);
             fv_fence_async_shared();
@@ -139,7 +142,7 @@ FV_DEVICE void store_tiles(const sm90_params &p) {
                     copy_panel(tile.out, pitch, panel, area);
                 else if (fv_lane() == 0)
                     fv_stack_store(&p.out_map, {q.wgrad ? tile.expert : 0, area.row, 2 * area.column},
-                                   fv_shared_address(panel));
+                                   fv_shared_address(panel), policy);
             }
             fv_bulk_commit();
             fv_bulk_wait_read<0>();
@@ -156,13 +159,15 @@ FV_DEVICE fv_area own_strip(const fv_product &q, const fv_tile &tile, int group,
                         fv_warp_in_group() * FV_STRIP_ROWS);
 }
 
-FV_DEVICE void stage_piece(char *piece, bool flipped, const float *d) {
-    const uint32_t step = fv_piece_offset(flipped, 0, 8);
+template <bool FLIPPED>
+FV_DEVICE void stage_piece(char *piece, const float *d) {
+    const uint32_t thread = fv_thread_here(), left = thread / 32 % 4 * 16 + thread / 4 % 8;
 #pragma unroll
     for (int e = 0; e < 32; e++) {
         const uint32_t first =
-            fv_piece_offset(flipped, fv_fragment_row(e / 2 % 2), 2 * (fv_lane() % 4) + e % 2);
-        *(float *)(piece + (first ^ e / 4 * step)) = d[e];
+            fv_piece_offset(FLIPPED, (int)left + 8 * (e / 2 % 2), 2 * (int)(thread % 4) + e % 2);
+        const uint32_t step = fv_piece_offset(FLIPPED, 0, e / 4 * 8);
+        *(float *)(piece + (FLIPPED ? first + step : first ^ step)) = d[e];
     }
 }
 
@@ -172,22 +177,27 @@ template <int KIND>
 FV_DEVICE void finish_tile(const fv_product &q, const fv_tile &tile, int group, char *piece,
                            fv_row_factors factors, float (&d)[128]) {
     const int pieces = fv_uniform((tile.right_rows + FV_TILE_ROWS - 1) / FV_TILE_ROWS);
+    if (!pieces) return;
     const bool flipped = KIND != FV_ANY_RESULTS || q.flipped;
+    const auto stage = [&](const float *sums) {
+        flipped ? stage_piece<true>(piece, sums) : stage_piece<false>(piece, sums);
+    };
+    /* Out of the loop, the first piece leaves its registers to the epilogue. */
+    stage(d);
     fv_largest largest = {};
 #pragma unroll 1
-    for (int i = 0; i < pieces; i++) {
+    for (int i = 0;; i++) {
         const fv_row_factors next = fv_load_row_factors(q.results, own_strip(q, tile, group, i + 1));
-        sync_group(group);
-        stage_piece(piece, flipped, d);
-        /* The next piece moves up, which leaves this one's registers to the epilogue. */
-#pragma unroll
-        for (int e = 0; e < 96; e++) d[e] = d[e + 32];
         sync_group(group);
         fv_area area = own_strip(q, tile, group, i);
         area.rows = fv_uniform(area.rows), area.columns = fv_uniform(area.columns);
         fv_finish_strip<true, KIND>(q, tile, piece + fv_warp_in_group() * FV_STRIP_BYTES, area, factors,
                                     &largest);
-        __syncwarp();
+        sync_group(group);
+        if (i + 1 == pieces) break;
+        if (i == 0) stage(d + 32);
+        if (i == 1) stage(d + 64);
+        if (i == 2) stage(d + 96);
         factors = next;
     }
     fv_report_largest(q.results, tile.expert, largest);

@@ -139,7 +139,8 @@ FV_KERNEL(THREADS, 1) cluster(FV_PARAMS(params) p) {
     if (threadIdx.x == 0) {
         fv_mbarrier_arrive_expect(barrier, 2 * 128 * TILE_ROWS + 4 * blockIdx.x);
         fv_cluster_arrive(1 - (int)blockIdx.x, barrier);
-        fv_stack_load(base + 9216, &p.in_stack, {(int)blockIdx.x, 3, 16}, barrier);
+        fv_stack_load(base + 9216, &p.in_stack, {(int)blockIdx.x, 3, 16}, barrier,
+                      fv_cache_policy(blockIdx.x));
         if (blockIdx.x == 0) fv_stack_multicast(2, base + 1024, &p.in_stack, {1, 9, 128}, barrier);
         if (blockIdx.x == 0) fv_cluster_send(1, base + 20, x, barrier);
     }
@@ -155,7 +156,7 @@ FV_KERNEL(THREADS, 1) cluster(FV_PARAMS(params) p) {
         fv_add_pairs<FV_FLOAT16>(p.out + WORDS * 3 / 8 + 4 * (size_t)threadIdx.x + 2, small, small ^ 0x1000);
     }
     if (threadIdx.x > 0) return;
-    fv_stack_store(&p.out_stack, {1, 20, 96}, base + 1024);
+    fv_stack_store(&p.out_stack, {1, 20, 96}, base + 1024, fv_cache_policy(true));
     fv_bulk_commit();
     fv_bulk_wait_read<0>();
 }

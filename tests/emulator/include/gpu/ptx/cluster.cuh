@@ -13,6 +13,12 @@ static fv_status fv_launch_clusters(void (*kernel)(Params), int clusters, int cl
 FV_DEVICE void fv_await_previous_kernel() {}
 FV_DEVICE void fv_admit_next_kernel() {}
 
+FV_DEVICE bool fv_elect(FV_SITE) { return __ballot_sync(~0u, 1, site) && threadIdx.x % 32 == 0; }
+
+FV_DEVICE void fv_signal(int32_t *count, int32_t amount) { atomicAdd(count, amount); }
+FV_DEVICE int32_t fv_signals(const int32_t *count) { return *count; }
+FV_DEVICE void fv_fence_async_global() {}
+
 FV_DEVICE void fv_cluster_sync(FV_SITE) { emu::cluster_sync(site); }
 FV_DEVICE void fv_cluster_arrive(int rank, uint32_t barrier, FV_SITE) {
     emu::cluster_arrive(rank, barrier, site);

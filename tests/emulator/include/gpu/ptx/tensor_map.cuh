@@ -58,6 +58,13 @@ FV_DEVICE void fv_stack_load_once(uint32_t to, const fv_tensor_map *map, fv_stac
     fv_stack_load(to, map, at, barrier, site);
 }
 
+FV_DEVICE uint64_t fv_cache_policy(bool once) { return once; }
+
+FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_place at, uint32_t barrier,
+                             uint64_t, FV_SITE) {
+    fv_stack_load(to, map, at, barrier, site);
+}
+
 FV_DEVICE void fv_tile_load(uint32_t to, const fv_tensor_map *map, int row, int byte, uint32_t barrier,
                             FV_SITE) {
     fv_stack_load(to, map, {0, row, byte}, barrier, site);
@@ -69,7 +76,7 @@ FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint3
     emu::tile_load(emu::OWN_BLOCK, to, {1, find, (int)bytes}, barrier, site);
 }
 
-FV_DEVICE void fv_stack_store(const fv_tensor_map *map, fv_stack_place at, uint32_t from, FV_SITE) {
+FV_DEVICE void fv_stack_store(const fv_tensor_map *map, fv_stack_place at, uint32_t from, uint64_t, FV_SITE) {
     if (at.row < 0) emu::fail(site, "a store at row %d", at.row);
     emu::tile_store(fv_tile_of(map, at, site), from, site);
 }

@@ -13,6 +13,11 @@ FV_DEVICE void fv_wgmma_wait(FV_SITE) {
 template <int COUNT>
 FV_DEVICE void fv_wgmma_pin(float (&)[COUNT]) {}
 
+template <bool CLEAR, int COUNT>
+FV_DEVICE void fv_wgmma_claim(float (&d)[COUNT]) {
+    for (float &x : d) x = CLEAR ? 0.0f : NAN;
+}
+
 template <int TYPE, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
 FV_DEVICE void fv_wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate, FV_SITE) {
     emu::wgmma({TYPE, N, TRANSPOSE_A, TRANSPOSE_B, accumulate, a, b, nullptr, d}, site);
