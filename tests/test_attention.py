@@ -251,6 +251,31 @@ def test_a_very_long_row_of_keys_that_share_a_mean(lib):
     check(lib, case)
 
 
+@params("D,d_v,K,period", [(192, 128, 4096, 0)], [(576, 512, 8192, 0), (576, 512, 16384, 56)])
+def test_a_long_row_that_repeats_keys_with_a_common_mean(lib, D, d_v, K, period):
+    """It is padded with id 0, or cycles through a few ids. Its tiles are alike, and must not round alike."""
+    case = cases.attention(lib.home, T=1, H=16, D=D, d_v=d_v, N=K // 4, K=K, sink=False)
+    mean = torch.randn(D).sign() * torch.tensor([1.5] * d_v + [8] * (D - d_v))
+    case.kv = (case.kv.float() + mean.to(lib.home)).bfloat16()
+    slots = torch.arange(K)
+    case.indices[0] = slots % period if period else slots * (slots < K // 4)
+    check(lib, case)
+
+
+@params("repeated", [False, True], [])
+def test_one_key_with_most_of_the_weight_among_keys_with_a_mean(lib, repeated):
+    """By its logit, or by filling most slots. Only for some means is delta's error near what is allowed."""
+    for mean in (1, 1.5, 2, 3) * 3:
+        case = cases.attention(lib.home, T=1, H=16, D=512, N=128, K=128, sink=False)
+        case.indices[0] = torch.arange(128)
+        if repeated:
+            case.indices[0, 16:], case.q = 0, case.q * 1.5
+        else:
+            case.q += case.kv[0] / 4
+        case.kv += mean * torch.randn(512, device=lib.home).sign()
+        check(lib, case)
+
+
 @small
 @pytest.mark.parametrize("K", [1, 70])
 def test_many_short_rows_that_one_key_dominates(lib, K):

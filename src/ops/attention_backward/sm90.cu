@@ -7,7 +7,7 @@
  * Warps     0-1   load q, dout, tiles of 64 keys and, after a row's last tile, its out     sm90_loads.cuh
  *           2     reads the ids, orders each tile, and keeps pace                          sm90_orders.cuh
  *           3     asks L2 for keys and sums                                                sm90_prefetch.cuh
- *           4-7   p and ds; columns 0-255 and 512-575 of dq                                sm90_scores.cuh
+ *           4-7   p and ds; dq's columns 0-255, and past d_v                               sm90_scores.cuh
  *           8-11  the tile's rows of dkv; columns 256-511 of dq                            sm90_keys.cuh
  *           12-15 only with repeatable sums: add those rows                                sm90_adders.cuh
  * Shared    q 72 KiB, dout 64 KiB, one tile and then its p 72 KiB, its ds 8 KiB, and strips 8 KiB
@@ -15,9 +15,9 @@
  *           PREFETCH         2 <-> 3
  *           heads            0-1 -> 4-11; freed by 8-11
  *           first_part_read  8-11 -> 0-1: the next row may take the first columns of q and dout
- *           NORMS_WRITTEN    8-11 -> 4-7
- *           part             0-1 -> 4-7, who free both; 8-11 free the second too, and ds and p with it
- *           AMONG_SCORES     4-7, before p takes the last panel
+ *           part             0-1 -> 4-7, who free both; 8-11 free the second too, and ds and p with it.
+ *                            They wait for it only when it holds out
+ *           AMONG_SCORES     4-7, before p takes the last panel, and for a vote
  *           order.ready      4-7 -> 8-11: ds and p are written.  2 -> 8-11: the tile is due
  *           SLOT_FULL        8-11 -> 12-15, and SLOT_FREE back
  *           traded           8-11 -> 8-11 of the partner

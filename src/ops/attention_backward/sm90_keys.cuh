@@ -1,14 +1,13 @@
 /* The warpgroup that adds  ds^T q + p^T dout  into each tile's rows of the sums. See sm90.cu.
  *
- * The path to L2 moves whole 128-byte lines best, so lanes trade their numbers before they add them. The adds
- * keep the multiprocessor's memory queue full, and every trip through it takes hundreds of cycles. A tile's
- * weights and addresses are therefore read once, into registers. */
+ * The path to L2 moves whole 128-byte lines best, so lanes trade their numbers before they add them, unless
+ * the tile is shared. The adds keep the multiprocessor's memory queue full, and every trip through it takes
+ * hundreds of cycles. A tile's weights and addresses are therefore read once, into registers. */
 #pragma once
 
 #include "ops/attention_backward/sm90_fixed_adds.cuh"
 #include "ops/attention_backward/sm90_float_adds.cuh"
 #include "ops/attention_backward/sm90_row_end.cuh"
-#include "ops/attention_backward/sm90_row_start.cuh"
 #include "ops/attention_backward/sm90_shared_adds.cuh"
 
 /* Takes the thread block's n-th tile, and counts it if it is shared. Returns its order's `next`. */
@@ -41,7 +40,7 @@ FV_DEVICE void run_keys(const backward_params *p, backward_shared *sh) {
     uint32_t tiles = 0, shared_tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
          index = next, blocks++) {
-        find_norms<TYPE, D>(sh, blocks);
+        fv_pipe_await(&sh->heads, blocks);
         key_lane lane;
         lane.weights = fv_kept(fv_shared_address(sh->ds) + fv_fragment_offset<true>(fv_warp_in_group()));
         lane.chunk = fv_kept(threadIdx.x % FV_WARPGROUP * FV_CHUNK_BYTES);

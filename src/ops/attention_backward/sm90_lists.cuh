@@ -1,6 +1,7 @@
 /* Lists a block's keys in ascending order, which the timetable of sm90_pace.cuh counts on. Where the block
  * has several tokens, a key that they share is listed once. Where partners have a token each, the keys that
- * they share get tiles of their own, at the same places in both lists.
+ * they share get tiles of their own, at the same places in both lists. Each kind of tile then ascends by
+ * itself.
  *
  * A list takes no workspace: it lies in the block's rows of dq, which are written last. As in a row of slots,
  * the window's keys start a new tile. */

@@ -60,12 +60,11 @@ FV_DEVICE void send_keys(const backward_params *p, backward_shared *sh, const ti
 template <bool NARROW = false>
 FV_DEVICE void load_heads(const backward_params *p, const fv_heads_map *map, int32_t index, char *to,
                           int first, int end, fv_pipe *pipe) {
-    uint32_t band = (uint32_t)index * BANDS, token = band >> p->band_shift;
-    int head = (int)(band - (token << p->band_shift)) * BAND_ROWS;
+    fv_head_block start = band_start(p, index, 0);
 #pragma unroll 1
     for (int panel = first; panel < end; panel++)
         fv_stack_load_once(fv_shared_address(to) + panel * FV_PANEL_BYTES, map,
-                           {(int)token, head, 2 * panel_start<NARROW>(p, panel)},
+                           {start.token, start.first, 2 * panel_start<NARROW>(p, panel)},
                            fv_shared_address(&pipe->full));
 }
 

@@ -33,10 +33,18 @@ FV_DEVICE tile_keys read_tile(const backward_params *p, int32_t index, fv_row_sl
 
 FV_DEVICE bool any_live(tile_keys keys) { return __any_sync(~0u, max(keys.of[0], keys.of[1]) >= 0); }
 
+FV_DEVICE bool any_repeated(tile_keys keys) {
+    bool same = false;
+#pragma unroll
+    for (int32_t key : keys.of) same |= __shfl_xor_sync(~0u, key, 1) == key && key >= 0;
+    return __any_sync(~0u, same);
+}
+
 /* Writes the thread block's n-th. */
 template <bool REPEATABLE>
-FV_DEVICE void write_order(const backward_params *p, tile_order *order, uint32_t n, tile_keys keys,
-                           bool listed, bool mending, int32_t next, uint32_t lap) {
+FV_DEVICE void write_order(const backward_params *p, backward_shared *sh, uint32_t n, tile_keys keys,
+                           bool listed, bool mending, int32_t next, uint32_t lap, uint32_t nth) {
+    tile_order *order = &sh->order[n % 2];
     fv_pipe_reserve(&order->pipe, n / 2);
     uint64_t live = fv_slots_where(keys.of[0] >= 0, keys.of[1] >= 0);
 #pragma unroll
@@ -48,13 +56,16 @@ FV_DEVICE void write_order(const backward_params *p, tile_order *order, uint32_t
     bool shared =
         !mending && (partners_split_token(p) || (listed && keys.of[0] >= 0 && keys.of[0] & SHARED_ENTRY));
     if (listed) keys = {keys.of[0] >> ENTRY_SHIFT, keys.of[1] >> ENTRY_SHIFT};
+    bool repeats = any_repeated(keys);
+    if ((repeats || nth == 0) && fv_lane() == 0) sh->repeats = repeats;
     int32_t last_key = __reduce_max_sync(~0u, max(keys.of[0], keys.of[1]));
 #pragma unroll
     for (int i = 0; i < 2; i++)
         order->keys[fv_lane() + 32 * i] =
             keys.of[i] >= 0 ? keys.of[i] : ~(int32_t)((2 * blockIdx.x + fv_lane() + 32 * i) % SPARE_ROWS);
     if (fv_lane() == 0)
-        order->live = live, order->next = next, order->last_key = last_key, order->shared = shared;
+        order->live = live, order->next = next, order->last_key = last_key, order->shared = shared,
+        order->nth = nth;
     fv_arrive(&order->pipe.full);
     if (p->laps) request_prefetch(order, (int32_t)lap);
 #pragma unroll
@@ -79,7 +90,7 @@ FV_DEVICE void run_orders(const backward_params *p, backward_shared *sh) {
             bool listed = length != NOT_LISTED;
             if (listed) slots.end = length;
             if (!band_at(p, index, 0).count) slots = {}; /* the partner of an odd last token */
-            int32_t count = (slots.end + FV_TILE_ROWS - 1) / FV_TILE_ROWS;
+            int32_t count = tiles_for(slots.end);
             timetable_entry entry = look_up(&p->pace, index & -p->cluster, count);
             int32_t first = entry.first_tile;
             /* An order says whether it is the row's last, so a tile is held until the next is found. */
@@ -87,7 +98,10 @@ FV_DEVICE void run_orders(const backward_params *p, backward_shared *sh) {
             bool begun = false;
             /* The last order's wait for its time comes late, or it would hold up the next one's reads. */
             auto let_start = [&] {
-                if (paced && !mending) keep_pace(&p->pace, entry, row_tiles, sh->order[tiles % 2].slack);
+                /* With adders, an order comes later, and a wait that L2 does not need costs more. */
+                float slack = sh->order[tiles % 2].slack;
+                if (paced && !mending)
+                    keep_pace(&p->pace, entry, row_tiles, REPEATABLE ? slack * fmaxf(slack, 1) : slack);
                 fv_arrive(&sh->order[(tiles - 1) % 2].ready);
                 if (entry.weight != TILE_STEPS && fv_lane() == 0)
                     count_steps(&p->pace, entry.weight - TILE_STEPS);
@@ -103,8 +117,8 @@ FV_DEVICE void run_orders(const backward_params *p, backward_shared *sh) {
                 if (last || any_live(held)) {
                     if (begun) let_start();
                     if (last && !mending) next = draw_block(p, sh, rows++);
-                    write_order<REPEATABLE>(p, &sh->order[tiles % 2], tiles, held, listed, mending,
-                                            last ? next : FV_SAME_BLOCK, entry.lap + wrapped);
+                    write_order<REPEATABLE>(p, sh, tiles, held, listed, mending, last ? next : FV_SAME_BLOCK,
+                                            entry.lap + wrapped, row_tiles);
                     tiles++, begun = true;
                 }
                 held = keys;

@@ -25,6 +25,7 @@ static backward_params with_bands(backward_params p, int band_shift, counters *c
     bool partners = !p.a.deterministic && tokens_per_block(&p) == 1 && blocks >= device->processors &&
                     device->processors > 1;
     p.cluster = partners ? 2 : 1;
+    if (!partners_split_token(&p) && !can_list(&p)) p.cluster = 1;
     blocks = fv_round_up(blocks, p.cluster);
     p.queue = {&c->tickets, (int32_t)fv_min(blocks, device->processors & -p.cluster), (int32_t)blocks};
     int64_t tile_bytes = FV_TILE_ROWS * in->q.shape[2] * (int64_t)(sizeof(float) + sizeof(uint16_t));

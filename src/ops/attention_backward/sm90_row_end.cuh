@@ -6,7 +6,7 @@
 
 #include "ops/attention_backward/sm90_columns.cuh"
 
-/* The columns past 511, which out lacks. */
+/* The columns past the values, which out lacks. */
 struct last_columns {
     float dq[32];
     uint32_t mean[16]; /* the sum of p * k, in pairs of bfloat16 */
@@ -31,7 +31,8 @@ FV_DEVICE void pass_over_out(backward_shared *sh, uint32_t use) {
     for (int part = PART; part < PARTS; part++) fv_pipe_release(&sh->part[part]);
 }
 
-/* `dq` has the columns of one part of the tile that `use` names. With part 0 go those past 511, in `last`. */
+/* `dq` has the columns of one part of the tile that `use` names. With part 0 go those past the values, in
+ * `last`. */
 template <int TYPE, int D, bool NARROW, int PART>
 FV_DEVICE void finish_dq(const backward_params *p, backward_shared *sh, fv_head_block band, uint32_t use,
                          float *dq, last_columns *last) {
@@ -74,6 +75,6 @@ FV_DEVICE void finish_dq(const backward_params *p, backward_shared *sh, fv_head_
 #pragma unroll
     for (int e = 0; e < 4 * PANELS; e++)
         if (first + e / PANELS * 4 < band.count && panel_has<NARROW>(p, panel(e % PANELS), chunk * 8))
-            to[e / PANELS * 4 * pitch + panel_start<NARROW>(p, panel(e % PANELS)) / 8] =
-                lines[e / PANELS][e % PANELS];
+            __stcs(&to[e / PANELS * 4 * pitch + panel_start<NARROW>(p, panel(e % PANELS)) / 8],
+                   lines[e / PANELS][e % PANELS]);
 }

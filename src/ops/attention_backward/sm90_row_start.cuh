@@ -5,47 +5,6 @@
 #include "ops/attention_backward/sm90_columns.cuh"
 #include "rules/softmax.h"
 
-/* Of the product of a matrix with itself, the square of the norm of this thread's row i. */
-FV_DEVICE float diagonal(const float (&d)[32], int i) {
-    int group = fv_fragment_row(i) / 8, column = fv_lane() / 4;
-    float own = 0;
-#pragma unroll
-    for (int j = i; j < 8; j += 2)
-        if (j == group) own = column % 2 ? d[4 * j + 2 * i + 1] : d[4 * j + 2 * i];
-    return __shfl_sync(~0u, own, column / 2, 4);
-}
-
-/* Of this thread's two rows of a matrix. */
-template <int TYPE>
-FV_DEVICE float2 squared_norms(uint32_t matrix, int panels) {
-    float d[32] = {};
-#pragma unroll 1
-    for (int panel = 0; panel < panels; panel++) {
-        uint64_t both = fv_descriptor(matrix + panel * FV_PANEL_BYTES);
-        fv_wgmma_fence();
-#pragma unroll
-        for (int k = 0; k < 4; k++)
-            fv_wgmma<TYPE, 64, false, false>(d, fv_descriptor_advance(both, 32 * k),
-                                             fv_descriptor_advance(both, 32 * k), true);
-        fv_wgmma_commit();
-    }
-    fv_wgmma_wait<0>();
-    fv_wgmma_pin(d);
-    return make_float2(diagonal(d, 0), diagonal(d, 1));
-}
-
-/* The key warps find the norms that end_sweep needs. */
-template <int TYPE, int D>
-FV_DEVICE void find_norms(backward_shared *sh, int32_t blocks) {
-    fv_pipe_await(&sh->heads, blocks);
-    float2 q = squared_norms<TYPE>(OPERAND(q), D / FV_PANEL_COLUMNS),
-           dout = squared_norms<TYPE>(OPERAND(dout), FV_VALUE_PANELS);
-    if (fv_lane() % 4 < 2)
-        sh->norms[fv_fragment_row(fv_lane() % 2)] =
-            fv_lane() % 2 ? fv_pack<FV_BFLOAT16>(q.y, dout.y) : fv_pack<FV_BFLOAT16>(q.x, dout.x);
-    fv_barrier_arrive(NORMS_WRITTEN, 2 * FV_WARPGROUP);
-}
-
 /* A dot product of each quad's numbers, on the diagonals of two products. */
 struct quad_dot {
     float d[2][4];
@@ -62,7 +21,7 @@ FV_DEVICE float dot_of(const quad_dot &dot) {
     return __shfl_sync(~0u, quad % 2 ? dot.d[0][1] + dot.d[1][3] : dot.d[0][0] + dot.d[1][2], quad / 2, 4);
 }
 
-/* The score warps find delta = dout . out and the other terms, and add to d_sink. A quad has its two rows of
+/* Finds delta = dout . out and the other terms, and adds to d_sink. A quad has its two rows of
  * a fragment, and its first two lanes finish one each. */
 template <int TYPE, bool NARROW>
 FV_DEVICE void find_terms(const backward_params *p, backward_shared *sh, fv_head_block band, int32_t blocks) {

@@ -20,12 +20,13 @@ FV_DEVICE void start_dq(float (&d)[N / 2], const fv_fragment &f, uint32_t tile, 
         fv_wgmma_from_registers<TYPE, N, true>(d, f.step[k], fv_key_step(tile, panel, k), true);
 }
 
-/* Adds p * k past column 511 to the mean, with d as room. Rounding to nearest would lose a long row's later
- * tiles, so the bits that are cut off afterwards start from a hash of one of the tile's keys. */
+/* Adds p * k past the values to the mean, with d as room. Rounding to nearest would lose a long row's later
+ * tiles, so the bits that are cut off afterwards start from a fraction that moves with the tile's place in
+ * the row. */
 template <int TYPE>
 FV_DEVICE void add_to_mean(uint32_t (&mean)[16], float (&d)[32], const fv_fragment &weights, uint32_t tile,
                            const tile_order *order) {
-    uint32_t dither = (uint32_t)order->last_key * 0x9e3779b9;
+    uint32_t dither = (order->nth + 1) * 0x9e3779b9;
 #pragma unroll
     for (int e = 0; e < 32; e++)
         d[e] = __uint_as_float(__byte_perm(mean[e / 2], dither, e % 2 ? 0x3276 : 0x1076));
@@ -133,7 +134,7 @@ FV_DEVICE void run_scores(const backward_params *p, backward_shared *sh) {
                                                        thread, boost, mending, &sums),
                 tiles++;
             while (next == FV_SAME_BLOCK);
-            end_sweep(sh, &sums.heads, boost, sweeps, mending);
+            end_sweep<TYPE, D>(sh, &sums.heads, boost, sweeps, mending);
             if (!must_mend(p, sh, sweeps++, mending)) break;
             pass_over_out<0>(sh, tiles + sweeps - 1);
             start_mending(sh, &sums.heads, boost);

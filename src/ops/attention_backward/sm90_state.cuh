@@ -14,11 +14,10 @@ enum {
     BAND_ROWS = FV_TILE_ROWS / BANDS,
     SPARE_ROWS = 256,
     PARTS = 2,
-    /* The score warps sum dq over a tile's first part and past column 511, the key warps over the rest. */
+    /* The score warps sum dq over a tile's first part and past the values, the key warps over the rest. */
     PART_PANELS = FV_VALUE_PANELS / PARTS,
     STAGING_GAP = 64, /* see sm90_adders.cuh */
-    NORMS_WRITTEN = 1,
-    PREFETCH,
+    PREFETCH = 1,
     AMONG_SCORES,
     SLOT_FULL,
     SLOT_FREE = SLOT_FULL + 2
@@ -44,7 +43,7 @@ struct backward_params {
     uint32_t *large_pairs; /* a tile's room for each thread block; see sm90_fixed_adds.cuh */
     int32_t *nonfinite;    /* see sm90_finite.cuh */
     fv_word *tally;        /* see sm90_prefetch.cuh */
-    int32_t *laps;         /* for each key, the last in which its sums were asked for */
+    int32_t *laps;         /* for each key, the last in which it and its sums were asked for */
 };
 
 /* p and ds carry the boost, and ds the softmax scale. So do the sums of them. */
@@ -62,6 +61,7 @@ struct alignas(16) tile_order {
     uint64_t live, live_in[BANDS];
     int32_t next;     /* FV_SAME_BLOCK, or after a row's last tile the next block or FV_NO_BLOCK */
     int32_t last_key; /* tells the pool */
+    uint32_t nth;     /* of the row's tiles */
     int32_t lap;      /* of the timetable */
     float slack;      /* from the warp that prefetches; see sm90_pace.cuh */
     int32_t shared;   /* whether the partner has the same tile, and the two add it as one */
@@ -76,8 +76,7 @@ struct backward_shared {
     char ds[FV_PANEL_BYTES]; /* [heads][keys], like p */
     char strips[FV_PANEL_BYTES + STAGING_GAP];
     head_terms terms[FV_TILE_ROWS];
-    float2 shares[FV_TILE_ROWS];  /* of the keys and of the sink */
-    uint32_t norms[FV_TILE_ROWS]; /* of q and of dout, squared, in bfloat16 */
+    float2 shares[FV_TILE_ROWS]; /* of the keys and of the sink */
     float residual[FV_TILE_ROWS];
     tile_order order[2];
     fv_pipe heads, part[PARTS];
@@ -87,6 +86,8 @@ struct backward_shared {
     uint64_t traded[2];  /* see sm90_shared_adds.cuh */
     fv_pipe ticket_pipe; /* see sm90_tickets.cuh */
     int32_t ticket;
+    int32_t repeats;                  /* whether two neighbouring slots of the row have one key */
+    int32_t votes[BANDS];             /* see sm90_mend.cuh */
     int32_t adding;                   /* the order whose strips the adders get next */
     alignas(16) double excess[BANDS]; /* see must_mend */
 };
@@ -109,14 +110,19 @@ FV_DEVICE bool is_idle(const backward_params *p) {
     return fv_round_is_idle(&p->sums.keys) || (p->nonfinite && *p->nonfinite == (tokens_per_block(p) > 1));
 }
 
+/* The token and first head of a block's band, whether or not the call has them. */
+FV_DEVICE fv_head_block band_start(const backward_params *p, int32_t index, int band) {
+    uint32_t n = (uint32_t)index * BANDS + band;
+    int32_t token = (int32_t)(n >> p->band_shift);
+    return {token, (int32_t)(n - (token << p->band_shift)) * BAND_ROWS, BAND_ROWS};
+}
+
 /* One that has no heads still names a row that exists. */
 FV_DEVICE fv_head_block band_at(const backward_params *p, int32_t index, int band) {
-    uint32_t n = (uint32_t)index * BANDS + band;
-    int32_t token = (int32_t)(n >> p->band_shift),
-            first = (int32_t)(n - (token << p->band_shift)) * BAND_ROWS;
-    int32_t left = (int32_t)p->a.in.q.shape[1] - first;
-    if (token >= (int32_t)p->a.in.q.shape[0] || left <= 0) return {0, 0, 0};
-    return {token, first, min(left, (int)BAND_ROWS)};
+    fv_head_block start = band_start(p, index, band);
+    int32_t left = (int32_t)p->a.in.q.shape[1] - start.first;
+    if (start.token >= (int32_t)p->a.in.q.shape[0] || left <= 0) return {0, 0, 0};
+    return {start.token, start.first, min(left, start.count)};
 }
 
 /* The row of a band that stands in for this one, if that is past its last. */
