@@ -92,16 +92,6 @@ FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_pla
                  : "memory");
 }
 
-/* fv_stack_load for data that is not wanted again soon, which L2 then evicts first. */
-FV_DEVICE void fv_stack_load_once(uint32_t to, const fv_tensor_map *map, fv_stack_place at,
-                                  uint32_t barrier) {
-    asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
-                 "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1, {%2, %3, %4}], [%5], policy;\n}" ::"r"(to),
-                 "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier)
-                 : "memory");
-}
-
 /* fv_stack_load for bytes that are contiguous, and need no map. Addresses and sizes are multiples of 16. */
 FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
     asm volatile(

@@ -63,9 +63,9 @@ FV_DEVICE void load_heads(const backward_params *p, const fv_heads_map *map, int
     fv_head_block start = band_start(p, index, 0);
 #pragma unroll 1
     for (int panel = first; panel < end; panel++)
-        fv_stack_load_once(fv_shared_address(to) + panel * FV_PANEL_BYTES, map,
-                           {start.token, start.first, 2 * panel_start<NARROW>(p, panel)},
-                           fv_shared_address(&pipe->full));
+        fv_stack_load(fv_shared_address(to) + panel * FV_PANEL_BYTES, map,
+                      {start.token, start.first, 2 * panel_start<NARROW>(p, panel)},
+                      fv_shared_address(&pipe->full), fv_cache_policy(true));
 }
 
 template <int PART, int D, bool NARROW>

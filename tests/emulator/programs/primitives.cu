@@ -128,7 +128,8 @@ FV_KERNEL(THREADS, 1) tile_load(FV_PARAMS(params) p) {
     dump_shared(p);
 }
 
-/* Block 0 sends block 1 a word, and both a tile that overhangs its matrix. Block 1 stores it overhanging too.
+/* Block 0 sends block 1 a word, and both a tile that overhangs its matrix. Block 1 sends 16 bytes back, and
+ * stores the tile overhanging too.
  */
 FV_KERNEL(THREADS, 1) cluster(FV_PARAMS(params) p) {
     fv_await_previous_kernel();
@@ -137,19 +138,20 @@ FV_KERNEL(THREADS, 1) cluster(FV_PARAMS(params) p) {
     fv_fence_async_shared();
     fv_cluster_sync();
     if (threadIdx.x == 0) {
-        fv_mbarrier_arrive_expect(barrier, 2 * 128 * TILE_ROWS + 4 * blockIdx.x);
+        fv_mbarrier_arrive_expect(barrier, 2 * 128 * TILE_ROWS + (blockIdx.x ? 4 : 16));
         fv_cluster_arrive(1 - (int)blockIdx.x, barrier);
         fv_stack_load(base + 9216, &p.in_stack, {(int)blockIdx.x, 3, 16}, barrier,
                       fv_cache_policy(blockIdx.x));
         if (blockIdx.x == 0) fv_stack_multicast(2, base + 1024, &p.in_stack, {1, 9, 128}, barrier);
         if (blockIdx.x == 0) fv_cluster_send(1, base + 20, x, barrier);
+        if (blockIdx.x == 1) fv_cluster_send_chunk(0, base + 32, make_uint4(x, ~x, 3 * x, 5), barrier);
     }
-    fv_copy_async_part(base + 20480 + 16 * threadIdx.x, p.in + x % 1024 * 4, (int)(x % 17));
-    fv_copy_commit();
-    fv_copy_wait<0>();
     fv_mbarrier_wait(barrier, 0);
     fv_cluster_sync();
-    if (blockIdx.x == 0) return;
+    if (blockIdx.x == 0) {
+        if (threadIdx.x < 16) p.out[WORDS - 1 - threadIdx.x] = shared_words()[threadIdx.x];
+        return;
+    }
     for (int i = (int)threadIdx.x; i < WORDS * 3 / 8; i += THREADS) p.out[i] = shared_words()[i];
     for (uint32_t small = x & 0xb7ffb7ff; small >> 16; small >>= 9) {
         fv_add_pairs<FV_BFLOAT16>(p.out + WORDS * 3 / 8 + 4 * (size_t)threadIdx.x, small, small ^ 0x1000);
@@ -185,6 +187,10 @@ FV_KERNEL(THREADS, 1) stores(FV_PARAMS(params) p) {
     fv_bulk_store(own_output(p) + 64, base + 4096 + 48 * threadIdx.x, 48);
     fv_add4(out + x % 4 * 4, values[0], values[1], values[2], values[3]);
     fv_bulk_commit();
+    uint32_t at = 0;
+    for (int i = 0; i < 4; i++)
+        fv_append_pair(x >> i & 1, &at, (float *)own_output(p) + 80, values[i], (int32_t *)own_output(p) + 84,
+                       i);
     fv_add4(out + 16 + x % 3 * 4, values[0], values[1], values[2], values[3], x % 5 != 0);
     fv_bulk_wait_read<0>();
 }
@@ -326,6 +332,6 @@ int main(int argc, char **argv) {
     run_wgmma<FV_FLOAT16, 32, true, false>("fp16");
     run_wgmma<FV_FLOAT16, 128, true, true>("fp16");
     run_wgmma<FV_FLOAT8_E4M3, 128, false, false>("e4m3");
-    run("clusters, stacks, partial copies and 16-bit adds", cluster);
+    run("clusters, stacks and 16-bit adds", cluster);
     return differences != 0;
 }

@@ -53,11 +53,6 @@ FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_pla
     emu::tile_load(emu::OWN_BLOCK, to, fv_tile_of(map, at, site), barrier, site);
 }
 
-FV_DEVICE void fv_stack_load_once(uint32_t to, const fv_tensor_map *map, fv_stack_place at, uint32_t barrier,
-                                  FV_SITE) {
-    fv_stack_load(to, map, at, barrier, site);
-}
-
 FV_DEVICE uint64_t fv_cache_policy(bool once) { return once; }
 
 FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_place at, uint32_t barrier,
