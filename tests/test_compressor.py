@@ -65,12 +65,16 @@ def assert_rounded_once(got, truth):
         (5, 48, True, F16),
         (2, 16, False, F32),
         (3, 16, True, BF16),
+        (1, 32, True, F32),
+        (1, 32, False, BF16),
+        (1, 16, False, F16),
+        (33, 16, False, BF16),
     ],
     [
         *[(4, d, True, BF16) for d in (128, 512)],
         *[(128, 512, overlap, BF16) for overlap in (False, True)],
-        (1, 16, True, F32),
         (20, 1040, False, F16),
+        (129, 144, False, BF16),
         (1024, 48, True, F32),
     ],
 )
@@ -88,10 +92,15 @@ def test_a_batch_is_documents_of_one_length(lib, ratio, overlap, seqlen):
     assert_rounded_once(run(lib, batch), truth_of(case))
 
 
-@params("ratio, overlap, entries", [(4, True, 70), (16, False, 36)], [(4, True, 3000), (128, False, 300)])
+@params(
+    "ratio, overlap, entries",
+    [(4, True, 70), (16, False, 36), (1, True, 300)],
+    [(4, True, 3000), (128, False, 300), (2, False, 900)],
+)
 def test_chunks_of_entries_cross_documents(lib, ratio, overlap, entries):
     lengths = torch.randint(ratio, 7 * ratio, (entries // 3,)).tolist()
-    case = draw(lib.home, lengths, ratio, 256, overlap)
+    # Two 16-bit values are often equal, and their gates' gradient is then zero only before rounding.
+    case = draw(lib.home, lengths, ratio, 256, overlap, BF16 if ratio > 2 else F32)
     assert_rounded_once(run(lib, case), truth_of(case))
 
 
