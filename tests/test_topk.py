@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import cases
+import foveal
 import reference
 from compare import assert_selection
-from marks import params, sanitize, small
+from marks import card, params, sanitize, small
 
 
 def check(lib, scores, k, lengths=None, **options):
@@ -91,6 +92,20 @@ def test_16_bit_scores(lib, dtype, N, k):
 def test_strided_inputs(lib, layout, dtype):
     scores, lengths = torch.randn(3, 777).to(lib.home, dtype), cases.integers([777, 40, 501], lib.home)
     check(lib, cases.relaid(scores, layout), 50, cases.relaid(lengths, layout))
+
+
+@small
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_many_transposed_rows(lib, dtype):
+    check(lib, torch.randn(333, 35).to(lib.home, dtype).T, 50)
+
+
+@card
+@pytest.mark.parametrize(("rows", "keys"), [(101, 1 << 20), (1601, 32771)])
+def test_transposed_rows_that_outgrow_the_workspace(device, rows, keys):
+    scores = torch.randn(keys, rows, device=device).T
+    got, expected = (foveal.topk(x, 64, return_scores=True) for x in (scores, scores.contiguous()))
+    assert all(map(torch.equal, got, expected))
 
 
 @small
