@@ -13,16 +13,17 @@
 /* Takes the thread block's n-th tile, and counts it if it is shared. Returns its order's `next`. */
 template <int TYPE, int D, bool NARROW, bool REPEATABLE>
 FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32_t n, uint32_t *shared_tiles,
-                           const key_lane &lane, float (&dq)[PART_PANELS * 32]) {
+                           key_lane lane, float (&dq)[PART_PANELS * 32]) {
     tile_order *order = &sh->order[n % 2];
     fv_mbarrier_wait(fv_shared_address(&order->ready), n / 2 % 2);
     key_weights weights = {fv_load_fragment<true>(lane.weights),
                            fv_load_fragment<true>(lane.weights + P_OFFSET)};
     int32_t next = order->next;
+    lane.ends_sweep = next != FV_SAME_BLOCK;
     if (__any_sync(~0u, order->live == 0)) {
         fv_pipe_release(&order->pipe);
         fv_pipe_release(&sh->part[1]);
-        fv_arrive(&sh->first_part_read);
+        if (lane.ends_sweep) fv_arrive(&sh->first_part_read);
         if (lane.chunk == 0) count_steps(&p->pace, TILE_STEPS);
     } else if constexpr (REPEATABLE) {
         add_fixed_tile<TYPE, D>(p, sh, order, lane, weights, dq);
@@ -41,7 +42,7 @@ FV_DEVICE void run_keys(const backward_params *p, backward_shared *sh) {
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
          index = next, blocks++) {
         fv_pipe_await(&sh->heads, blocks);
-        key_lane lane;
+        key_lane lane = {};
         lane.weights = fv_kept(fv_shared_address(sh->ds) + fv_fragment_offset<true>(fv_warp_in_group()));
         lane.chunk = fv_kept(threadIdx.x % FV_WARPGROUP * FV_CHUNK_BYTES);
         if (!REPEATABLE) place_float_lane(&lane, p->sums.keys.rows);

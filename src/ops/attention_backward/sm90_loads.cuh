@@ -110,10 +110,10 @@ template <int D, bool NARROW>
 FV_DEVICE void run_loads(const backward_params *p, backward_shared *sh) {
     uint32_t tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
-        fv_mbarrier_wait(fv_shared_address(&sh->first_part_read), ~tiles & 1);
-        send_q_and_dout<0, D, NARROW>(p, sh, index);
-        bool begun = false;
         for (bool mending = false;; mending = true) {
+            fv_mbarrier_wait(fv_shared_address(&sh->first_part_read), ~sweeps & 1);
+            if (!mending) send_q_and_dout<0, D, NARROW>(p, sh, index);
+            bool begun = false;
             do {
                 tile_order *order = &sh->order[tiles % 2];
                 fv_pipe_await(&order->pipe, tiles / 2);
@@ -122,7 +122,7 @@ FV_DEVICE void run_loads(const backward_params *p, backward_shared *sh) {
                 if (!begun) {
                     /* The key warps free these after every sweep, just before the tile's second part. */
                     fv_pipe_reserve(&sh->heads, sweeps);
-                    send_q_and_dout<1, D, NARROW>(p, sh, index);
+                    if (!mending) send_q_and_dout<1, D, NARROW>(p, sh, index);
                 }
                 send_keys<1, D, NARROW>(p, sh, order, tiles + sweeps);
                 tiles++, begun = true;

@@ -80,7 +80,7 @@ struct backward_shared {
     float residual[FV_TILE_ROWS];
     tile_order order[2];
     fv_pipe heads, part[PARTS];
-    uint64_t first_part_read; /* of q and dout, for a tile */
+    uint64_t first_part_read; /* of q and dout, in a sweep's last tile */
     /* By turns: a second sweep of one tile can end before the key warps have seen the first end. */
     uint64_t swept[2];
     uint64_t traded[2];  /* see sm90_shared_adds.cuh */

@@ -10,10 +10,11 @@ struct key_weights {
     fv_fragment ds, p;
 };
 
-/* What a thread works out once for a row. */
+/* What a thread works out once for a row, and whether its tile is the last. */
 struct key_lane {
     uint32_t weights; /* its part of ds */
     uint32_t chunk;   /* 16 bytes for each thread before it */
+    bool ends_sweep;
     /* Only with float32 sums. */
     uint32_t first_key; /* of a tile's */
     float *sums;        /* where it adds, in key 0 */
@@ -58,7 +59,8 @@ FV_DEVICE void leave_tile(float (&dq)[PART_PANELS * 32], backward_shared *sh) {
 template <int D, int STRIPS>
 FV_DEVICE void end_strip(const backward_params *params, backward_shared *sh, const key_lane &lane,
                          int strip) {
-    if ((strip + 1) * (D / STRIPS) == PART_PANELS * FV_PANEL_COLUMNS) fv_arrive(&sh->first_part_read);
+    if ((strip + 1) * (D / STRIPS) == PART_PANELS * FV_PANEL_COLUMNS && lane.ends_sweep)
+        fv_arrive(&sh->first_part_read);
     bool counts = strip + 1 == STRIPS / 3 || strip + 1 == 2 * STRIPS / 3 || strip + 1 == STRIPS;
     if (counts && lane.chunk < FV_CHUNK_BYTES)
         count_steps(&params->pace, TILE_STEPS / TILE_PARTS, lane.chunk);
