@@ -18,7 +18,8 @@ def run(tool: str) -> bool:
     # PyTorch's kernels are all in its namespace `at`.
     sanitizer += ["--kernel-name-exclude", "kns=_ZN2at"]
     if tool == "racecheck":
-        # It takes even a minimal hand-over of two slots by barrier.arrive for a race.
+        # It takes even a minimal hand-over by barrier.arrive for a race.
+        sanitizer += ["--kernel-name-exclude", "kns=add_records"]
         sanitizer += ["--kernel-name-exclude", "regex=attention_backward_sm90.*Lb1EEv"]
     tests = [sys.executable, "-m", "pytest", "-qx", "-m", "sanitize and gpu", "--bare-buffers", *sys.argv[1:]]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "2"}

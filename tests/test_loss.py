@@ -132,21 +132,20 @@ def test_many_rows_over_more_keys_than_the_cache_holds(lib, T, Hi, N, K):
 @pytest.mark.parametrize(
     ("T", "Hi", "N", "K"),
     [
-        pytest.param(7, 5, 3000, 300, marks=small),
-        pytest.param(5, 33, 4300, 2100, marks=small),
-        pytest.param(9, 3, 200000, 6000, marks=card),
+        pytest.param(7, 5, 3000, 300, marks=[small, sanitize]),
+        pytest.param(5, 33, 4300, 2100, marks=[small, sanitize]),
+        pytest.param(9, 20, 170000, 6000, marks=card),
         pytest.param(1001, 33, 6000, 400, marks=card),
     ],
 )
 @pytest.mark.parametrize("ascending", [False, True])
-@sanitize
 def test_rows_that_name_a_large_share_of_their_keys(lib, T, Hi, N, K, ascending):
     """There Hopper sums dk by ranges of keys. Most rows leave some of those out."""
     c = losses.case(lib.home, T=T, Hi=Hi, N=N, K=K, ascending=ascending)
     c.lengths = cases.random_bounds(T, 2 * K).to(lib.home)
     c.indices[1:-2] = c.indices[1:-2].where(c.indices[1:-2] > N // 2, -1)
     c.indices[-1, : K // 2] = N - 1
-    # A key whose only positive head has next to no weight has fewer digits in integer sums.
+    # In integer sums a key has fewer digits if its largest slot has no positive head of any weight.
     c.weights += c.weights.sign() / 4
     c.q, c.k = ((8 * t).round() / 8 for t in (c.q, c.k))
     check(lib, c, dk_dtype=F32)
@@ -156,7 +155,7 @@ def test_rows_that_name_a_large_share_of_their_keys(lib, T, Hi, N, K, ascending)
 @pytest.mark.parametrize("T", [pytest.param(300, marks=small), pytest.param(60000, marks=card)])
 def test_more_rows_than_the_workspace_has_room_for(lib, T):
     """Hopper takes them in batches. Each half is one."""
-    c = losses.case(lib.home, T=T, Hi=33, N=90, K=81)
+    c = losses.case(lib.home, T=T, Hi=33, N=90, K=97)
     d_scores = torch.randn_like(c.mass)
     whole, *halves = (
         losses.backward(lib, c.rows(rows), d_scores[rows], dk_dtype=F32)

@@ -90,8 +90,8 @@ FV_DEVICE void fv_cluster_send_chunk(int rank, uint32_t to, uint4 chunk, uint32_
 }
 
 /* For wgmma's descriptors, which leave a block's rank out, the address of a byte of its shared memory is a
- * constant: that follows the 1 KiB that the chip reserves. They then take no registers. */
-FV_DEVICE constexpr uint32_t fv_operand_address(size_t byte) { return 1024 + (uint32_t)byte; }
+ * constant. They then take no registers. */
+FV_DEVICE constexpr uint32_t fv_operand_address(size_t byte) { return FV_RESERVED_SHARED + (uint32_t)byte; }
 
 /* fv_shared_memory, in a kernel that counts on that. */
 FV_DEVICE char *fv_operand_memory() {

@@ -19,12 +19,6 @@ FV_DEVICE void fv_copy_async_once(uint32_t to, const void *from, bool live) {
                  : "memory");
 }
 
-/* Copies the first `bytes` of 16 aligned ones, and writes zeros for the rest. */
-FV_DEVICE void fv_copy_async_part(uint32_t to, const void *from, int bytes) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-                 : "memory");
-}
-
 /* fv_copy_async for 4 bytes. */
 FV_DEVICE void fv_copy_word_async(uint32_t to, const void *from, bool live) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(live ? 4 : 0)

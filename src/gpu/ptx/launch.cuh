@@ -57,12 +57,14 @@ FV_DEVICE char *fv_shared_memory() {
     return fv_dynamic_shared;
 }
 
-/* The same on Hopper, in a block that is not of a cluster, as a constant: it follows the 1 KiB that the chip
- * reserves. Addresses and wgmma descriptors then take no registers. */
+/* What Hopper keeps for itself, before a block's shared memory. */
+constexpr uint32_t FV_RESERVED_SHARED = 1024;
+
+/* fv_shared_memory on Hopper, in a block that is not of a cluster, as a constant. Addresses and wgmma
+ * descriptors then take no registers. */
 FV_DEVICE char *fv_fixed_shared_memory() {
-    constexpr size_t RESERVED_BYTES = 1024;
-    if (__cvta_generic_to_shared(fv_shared_memory()) != RESERVED_BYTES) __trap();
-    return (char *)__cvta_shared_to_generic(RESERVED_BYTES);
+    if (__cvta_generic_to_shared(fv_shared_memory()) != FV_RESERVED_SHARED) __trap();
+    return (char *)__cvta_shared_to_generic(FV_RESERVED_SHARED);
 }
 
 /* The 32-bit address that the instructions in this folder take for shared memory. */

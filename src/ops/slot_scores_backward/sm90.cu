@@ -3,7 +3,7 @@
 #include "ops/slot_scores_backward/gpu.cuh"
 #include "ops/slot_scores_backward/sm90_records.cuh"
 
-enum { MOST_BATCH_BYTES = 1 << 30, BATCH_CACHES = 20, MOST_SLOTS = 1 << 15, LEAST_VISIT = 80 };
+enum { MOST_BATCH_BYTES = 1 << 30, BATCH_CACHES = 20, MOST_SLOTS = 1 << 15, LEAST_VISIT = 96 };
 
 static int64_t group_slots(const row_groups *g) { return g->a.in.indices.shape[1] * (g->two_tokens ? 2 : 1); }
 

@@ -10,9 +10,6 @@ FV_DEVICE void fv_copy_async_once(uint32_t to, const void *from, bool live, FV_S
     emu::copy_async(to, from, 16, live ? 16 : 0, site);
 }
 
-FV_DEVICE void fv_copy_async_part(uint32_t to, const void *from, int bytes, FV_SITE) {
-    emu::copy_async(to, from, 16, bytes, site);
-}
 FV_DEVICE void fv_copy_word_async(uint32_t to, const void *from, bool live, FV_SITE) {
     emu::copy_async(to, from, 4, live ? 4 : 0, site);
 }
