@@ -32,7 +32,14 @@ def cpu(request, monkeypatch):
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize(
     ("H", "D", "d_v", "K"),
-    [(64, 576, 512, 600), (77, 144, 80, 300), (3, 48, 16, 70), (8, 64, 64, 33), (2, 576, 512, 99)],
+    [
+        (64, 576, 512, 600),
+        (77, 144, 80, 300),
+        (77, 272, 80, 300),
+        (3, 48, 16, 70),
+        (8, 64, 64, 33),
+        (2, 576, 512, 99),
+    ],
 )
 def test_attention(cpu, H, D, d_v, K, dtype):
     case = cases.attention("cpu", T=5, H=H, D=D, d_v=d_v, K=K, dtype=dtype)
@@ -45,10 +52,10 @@ def test_attention(cpu, H, D, d_v, K, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("H", [3, 40, 77])
-def test_mass(cpu, H, dtype):
+@pytest.mark.parametrize(("H", "D"), [(3, 64), (40, 64), (77, 64), (77, 272)])
+def test_mass(cpu, H, D, dtype):
     """It comes from the forward's own products, unless threads share a query."""
-    case = cases.pooled_attention("cpu", "ids and window", T=3, H=H, K=600, dtype=dtype)
+    case = cases.pooled_attention("cpu", "ids and window", T=3, H=H, D=D, K=600, dtype=dtype)
     case = case.replace(indices=cases.spoil(case.indices, 200, 0.1), lengths=torch.tensor([600, 0, 300]))
     outputs = {"out": Output(case.dout.shape, dtype), "lse": Output((3, H), torch.float32)}
     results = []
@@ -70,6 +77,37 @@ def test_selection(cpu, T, Hi, N, k, dtype):
     assert_scores(scores, case, "cpu")
     torch.set_num_threads(7)  # more than the rows of one case, which splits each row's keys
     assert_selection(cpu.indexer_topk(case, k), reference.topk(scores, k, starts=case.starts, ends=case.ends))
+
+
+def _dots(cpu, q, k):
+    """relu(q · k), as the scores of an indexer with one head."""
+    out = Output((len(q), len(k)), torch.float32)
+    return cpu.call(
+        "indexer_scores", q=q[:, None], k=k, weights=torch.ones(len(q), 1), scale=1.0, scores=out
+    )["scores"]
+
+
+@pytest.mark.parametrize("exponent", [0, -90, 90])
+def test_float32_products_keep_every_bit(cpu, exponent):
+    values, scale = 1 + torch.rand(128, 128), 2.0**exponent
+    assert torch.equal(_dots(cpu, values * scale, torch.eye(128) / scale), values)
+    assert torch.equal(_dots(cpu, torch.eye(128) * scale, values / scale), values.T)
+
+
+@pytest.mark.parametrize("side", ["q", "k"])
+def test_float32_infinities_and_nans_reach_only_their_own_products(cpu, side):
+    clean = {"q": torch.randn(50, 128), "k": torch.randn(70, 128)}
+    for x in clean.values():
+        x[::3] = x[::3].bfloat16()
+        x[5] = 0
+    wild = clean[side].clone()
+    wild[1, 7], wild[18, 127], wild[40, 0], wild[40, 99] = torch.inf, -torch.inf, torch.inf, torch.inf
+    wild[33, 64] = torch.nan
+    wild.view(torch.int32)[49, 3] = 0x7F800001  # a NaN whose upper half is an infinity
+    given = clean | {side: wild}
+    truth = (given["q"][:, None].double() * given["k"].double()).sum(-1)
+    expected = _dots(cpu, **clean).where(truth.isfinite(), truth.relu().float())
+    torch.testing.assert_close(_dots(cpu, **given), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)

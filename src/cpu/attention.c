@@ -8,7 +8,7 @@ fv_attention_job fv_plan_attention(const fv_attention_inputs *in, const fv_tenso
                             .dim = (int)in->q.shape[2],
                             .value_dim = (int)out->shape[2]};
     job.gemm = job.heads <= job.kernels->lanes / 2 ? job.kernels->folding_gemm
-                                                   : fv_gemm_for(job.kernels, in->q.dtype);
+                                                   : fv_gemm_for_token(job.kernels, &in->q);
     int64_t rows = in->q.shape[0], slots = fv_most_slots(in);
     job.tile_keys = (int)fv_clamp(slots, 1, job.gemm->tile_keys);
     job.workers =

@@ -12,7 +12,7 @@ static bool evenly_spaced(const fv_tensor *q) { return q->stride[0] == q->shape[
 
 fv_dense fv_take_dense(fv_arena *arena, const fv_tensor *q, unsigned query_roles, unsigned key_roles) {
     fv_dense d = {.q = q, .kernels = fv_cpu_kernels(), .heads = (int)q->shape[1], .dim = (int)q->shape[2]};
-    d.gemm = fv_gemm_for(d.kernels, q->dtype);
+    d.gemm = fv_gemm_for_many(d.kernels, q->dtype);
     d.most_queries = fv_run_queries(q);
     int rows = d.most_queries * d.heads;
     d.queries = fv_take_tile(arena, rows, d.dim, FV_LEFT | query_roles);

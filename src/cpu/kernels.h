@@ -134,6 +134,7 @@ typedef struct {
     int lanes;
     const fv_gemm *gemm;         /* takes any type */
     const fv_gemm *folding_gemm; /* the same, where every FV_RIGHT_T tile has at most lanes / 2 rows */
+    const fv_gemm *split_gemm;   /* optional: for float32 inputs, slower to load but faster to multiply */
     const fv_gemm *bf16_gemm;    /* optional: faster, for inputs that bfloat16 holds exactly */
     const fv_coded_gemm *fp4_gemm, *fp8_gemm; /* optional: faster than expanding */
 

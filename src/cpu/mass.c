@@ -87,7 +87,7 @@ void fv_cpu_mass_of_dots(const fv_attention_job *job, const fv_attention_mass_ar
 static mass_job plan(const fv_attention_mass_args *args, const fv_device *device, fv_arena *arena) {
     const fv_tensor *q = &args->in.q;
     mass_job job = {.args = args, .kernels = fv_cpu_kernels()};
-    job.gemm = fv_gemm_for(job.kernels, q->dtype);
+    job.gemm = fv_gemm_for_token(job.kernels, q);
     job.workers = fv_worker_count(device, (double)fv_element_count(q) * (double)args->mass.shape[1] / 16);
     fv_arena one = {NULL, 0};
     take_scratch(&one, &job);

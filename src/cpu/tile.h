@@ -16,15 +16,27 @@ static inline fv_block fv_take_block(fv_arena *arena, int rows, int columns) {
                       pitch_bytes / (int64_t)sizeof(float)};
 }
 
-/* Room for two float32 forms or four 16-bit ones, however a GEMM pads them. */
+/* Room for two float32 forms, or for three 16-bit parts in each role, however a GEMM pads them. */
 static inline fv_tile fv_take_tile(fv_arena *arena, int rows, int columns, unsigned roles) {
-    int64_t bytes = (fv_round_up(rows, 32) + 32) * (fv_round_up(columns, 32) + 32) * 8;
+    int64_t each = fv_max(8, 6 * (int64_t)__builtin_popcount(roles));
+    int64_t bytes = (fv_round_up(rows, 32) + 32) * (fv_round_up(columns, 32) + 32) * each;
     return (fv_tile){.memory = fv_arena_take(arena, bytes), .roles = roles};
 }
 
 static inline const fv_gemm *fv_gemm_for(const fv_kernels *kernels, int32_t dtype) {
     bool exact = dtype == FV_BFLOAT16 || dtype == FV_FLOAT8_E4M3;
     return exact && kernels->bf16_gemm ? kernels->bf16_gemm : kernels->gemm;
+}
+
+/* For products in which each number loaded meets enough others to pay for splitting it. */
+static inline const fv_gemm *fv_gemm_for_many(const fv_kernels *kernels, int32_t dtype) {
+    return dtype == FV_FLOAT32 && kernels->split_gemm ? kernels->split_gemm : fv_gemm_for(kernels, dtype);
+}
+
+/* For one token's heads against its own keys. The choice does not depend on the number of tokens. */
+static inline const fv_gemm *fv_gemm_for_token(const fv_kernels *kernels, const fv_tensor *q) {
+    const bool many = q->shape[1] >= 64 && q->shape[2] >= 256;
+    return many ? fv_gemm_for_many(kernels, q->dtype) : fv_gemm_for(kernels, q->dtype);
 }
 
 static inline void *fv_element(const fv_tensor *t, int64_t offset) {

@@ -62,9 +62,11 @@ const fv_kernels fv_avx512bf16_kernels = {.name = "avx512bf16",
                                           ALL_BUT_NARROW};
 
 #include "cpu/isa/amx_codes.h"
+#include "cpu/isa/amx_parts.h"
 
 const fv_kernels fv_amx_kernels = {.name = "amx",
                                    .bf16_gemm = &amx_gemm,
+                                   .split_gemm = &split_gemm,
                                    .fp4_gemm = &amx_coded_gemm,
                                    .fp8_gemm = &amx_coded_gemm,
                                    VECTOR_KERNELS};

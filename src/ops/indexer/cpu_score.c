@@ -33,7 +33,7 @@ static int block_rows(const fv_indexer_inputs *in) {
 static scorer take_scorer(fv_arena *arena, const fv_indexer_inputs *in) {
     scorer s = {.in = in, .kernels = fv_cpu_kernels(), .heads = (int)in->q.shape[1]};
     s.dtype = fv_is_mxfp8(in) ? FV_BFLOAT16 : in->q.dtype;
-    s.gemm = fv_gemm_for(s.kernels, s.dtype);
+    s.gemm = fv_gemm_for_many(s.kernels, s.dtype);
     int rows = block_rows(in);
     s.q = fv_take_tile(arena, rows * s.heads, FV_INDEX_DIM, FV_LEFT);
     s.k = fv_take_tile(arena, TILE_KEYS, FV_INDEX_DIM, FV_RIGHT_T);

@@ -136,9 +136,11 @@ static backward_job plan(const fv_indexer_scores_backward_args *args, const fv_d
     job.tasks = job.key_tasks + fv_ceil_div(in->q.shape[0], job.queries);
     double cycles = (double)fv_element_count(&in->q) * (double)args->d_scores.shape[1] / 8;
     job.workers = (int)fv_min(fv_worker_count(device, cycles), job.tasks);
-    fv_arena one = {NULL, 0};
-    take_scratch(&one, &in->q, false);
-    job.scratch = fv_take_pieces(arena, job.workers, one.used);
+    fv_arena by_query = {NULL, 0}, by_key = {NULL, 0};
+    take_scratch(&by_query, &in->q, false);
+    take_scratch(&by_key, &in->q, true);
+    job.scratch =
+        fv_take_pieces(arena, job.workers, by_key.used > by_query.used ? by_key.used : by_query.used);
     return job;
 }
 
