@@ -14,7 +14,7 @@ TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 def run(tool: str) -> bool:
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=10"]
-    sanitizer += ["--show-backtrace=device"]
+    sanitizer += ["--show-backtrace=device", "--num-cuda-barriers=32"]
     # PyTorch's kernels are all in its namespace `at`.
     sanitizer += ["--kernel-name-exclude", "kns=_ZN2at"]
     if tool == "racecheck":
