@@ -64,3 +64,15 @@ def test_padding_gives_the_same_bits_without_lengths(lib, T, K):
     got = lib.forward(case)
     assert_attention(got, case)
     assert_same_bits(lib.forward(case.replace(lengths=torch.full_like(ids[:, 0], K))), got)
+
+
+@small
+def test_rows_of_unlike_lengths_over_far_more_keys_than_the_cache_holds(lib):
+    """Hopper's blocks then wait for each other, but never for long, and no bit changes."""
+    T, N = (400, 120_000) if lib.backend.device == "cuda" else (7, 600)
+    case = cases.attention(lib.home, T=T, H=3, D=512, N=N, K=260)
+    case.lengths = cases.random_bounds(T, 260).to(lib.home)
+    got = lib.forward(case)
+    assert_attention(got, case)
+    alone = lib.forward(case.replace(q=case.q[-1:], indices=case.indices[-1:], lengths=case.lengths[-1:]))
+    assert_same_bits({name: value[-1:] for name, value in got.items()}, alone)

@@ -23,6 +23,7 @@
 #include "ops/attention_forward/sm90_mass.cuh"
 #include "ops/attention_forward/sm90_tiles.cuh"
 #include "ops/attention_forward/sm90_trim.cuh"
+#include "ops/attention_forward/sm90_waves.cuh"
 #include "rules/order.h"
 #include "rules/softmax.h"
 
@@ -71,6 +72,7 @@ static_assert(sizeof(forward_shared) <= 227 * 1024, "more shared memory than Hop
 struct forward_params {
     fv_attention_forward_args a;
     fv_block_queue queue;
+    int32_t wave_polls;
     mass_rings rings;
     int2 *live; /* each row's first live slot, and the one past its last; NULL unless the rows are trimmed */
 };
@@ -125,6 +127,7 @@ FV_DEVICE void run_loads(const forward_params *p, forward_shared *sh) {
         int32_t token = block_at(&p->a, index).token;
         int2 live = p->live ? __ldg(&p->live[token]) : make_int2(0, (int)in->indices.shape[1]);
         fv_tile_walk walk = fv_walk_start(in, token, {live.x, live.y});
+        fv_await_wave(&p->queue, index, p->wave_polls);
         /* A stage falls free before q does, so q follows the first tile. */
         next = send_tile<D, COLUMNS>(p, sh, &walk, tiles++, {index, 2 * blocks});
         fv_pipe_reserve(&sh->heads, blocks);
@@ -411,7 +414,8 @@ static forward_params plan(const fv_attention_forward_args *a, const fv_device *
     /* The queue needs a counter only where thread blocks have more than their first head block to do. */
     auto *counter = head_blocks(a) > grid ? (int32_t *)fv_arena_take(arena, sizeof(int32_t)) : NULL;
     bool rings = fv_present(&a->mass) && !wants_statistics(a);
-    forward_params p = {*a, {counter, grid, (int32_t)head_blocks(a)}, {}, NULL};
+    forward_params p = {
+        *a, {counter, grid, (int32_t)head_blocks(a)}, fv_wave_polls(&a->in, device), {}, NULL};
     if (rings) p.rings = take_rings(arena, &a->in, grid);
     const fv_tensor *ids = &a->in.indices;
     if (head_blocks(a) > grid && fv_present(ids) && ids->shape[1] > 2 * FV_TILE_ROWS &&
