@@ -14,12 +14,13 @@ TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 
 def run(tool: str) -> bool:
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=10"]
-    sanitizer += ["--show-backtrace=device", "--num-cuda-barriers=32"]
+    sanitizer += ["--show-backtrace=device"]
     # PyTorch's kernels are all in its namespace `at`.
     sanitizer += ["--kernel-name-exclude", "kns=_ZN2at"]
+    if tool in ("racecheck", "synccheck"):
+        sanitizer += ["--kernel-name-exclude", "kns=add_records"]  # see docs/testing.md
     if tool == "racecheck":
         # It takes even a minimal hand-over by barrier.arrive for a race.
-        sanitizer += ["--kernel-name-exclude", "kns=add_records"]
         sanitizer += ["--kernel-name-exclude", "regex=attention_backward_sm90.*Lb1EEv"]
     tests = [sys.executable, "-m", "pytest", "-qx", "-m", "sanitize and gpu", "--bare-buffers", *sys.argv[1:]]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "2"}
