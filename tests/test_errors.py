@@ -163,3 +163,8 @@ def test_a_refused_call_writes_nothing(device):
         _C.run("topk", None, torch.randn(2, 9, device=device), None, indices, lengths, None)
     assert (indices == 7).all()
     assert (lengths == 7).all()
+
+
+def test_an_integer_is_not_cut_to_32_bits():
+    with pytest.raises(ValueError, match="signs must fit in 32 bits, got 4294967297"):
+        foveal.hadamard(torch.randn(2, 16), signs=2**32 + 1)

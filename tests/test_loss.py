@@ -134,6 +134,7 @@ def test_many_rows_over_more_keys_than_the_cache_holds(lib, T, Hi, N, K):
     [
         pytest.param(7, 5, 3000, 300, marks=[small, sanitize]),
         pytest.param(5, 33, 4300, 2100, marks=[small, sanitize]),
+        pytest.param(3, 20, 192513, 7000, marks=small),
         pytest.param(9, 20, 170000, 6000, marks=card),
         pytest.param(1001, 33, 6000, 400, marks=card),
     ],

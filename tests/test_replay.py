@@ -163,3 +163,23 @@ def test_threads_may_drop_each_others_recordings(device, monkeypatch):
             want = reference.topk(values, k)
             for got in results:
                 assert_selection(got, want)
+
+
+def test_a_gradient_of_efficient_zeros(device):
+    """torch.sgn's backward gives a tensor that has no memory."""
+    case = cases.attention(device)
+    q, kv = case.q.requires_grad_(), case.kv.requires_grad_()
+    for _ in range(WARM_UP + 1):
+        foveal.sparse_attention(q, kv, case.indices).sgn().sum().backward()
+    assert not q.grad.any()
+    assert not kv.grad.any()
+
+
+def test_an_input_that_is_only_checked_is_checked_each_time():
+    q, k, weights = torch.randn(4, 2, 128), torch.randn(9, 128), torch.randn(4, 2)
+    indices, mass = torch.randint(9, (4, 4)), torch.rand(4, 4)
+    for _ in range(WARM_UP + 1):
+        foveal.indexer_loss(q, k, weights, indices, mass, scores=mass)
+    q.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="q must point"):
+        foveal.indexer_loss(q, k, weights, indices, mass, scores=mass)

@@ -49,6 +49,14 @@ static bool read_tensor_field(call *c, const field *f, PyObject *value, fv_tenso
     return true;
 }
 
+static bool read_int32(const field *f, PyObject *value, int32_t *to) {
+    long long number = PyLong_AsLongLong(value);
+    if (number < INT32_MIN || number > INT32_MAX)
+        PyErr_Format(PyExc_ValueError, "%s must fit in 32 bits, got %lld", f->name, number);
+    *to = (int32_t)number;
+    return !PyErr_Occurred();
+}
+
 static bool read_field(call *c, const field *f, PyObject *value) {
     void *place = (char *)&c->args + f->offset;
     switch (f->kind) {
@@ -58,8 +66,7 @@ static bool read_field(call *c, const field *f, PyObject *value) {
         *(float *)place = (float)PyFloat_AsDouble(value);
         break;
     case FIELD_INT32:
-        *(int32_t *)place = (int32_t)PyLong_AsLong(value);
-        break;
+        return read_int32(f, value, place);
     case FIELD_INT64:
         *(int64_t *)place = PyLong_AsLongLong(value);
         break;

@@ -135,9 +135,17 @@ static bool is_false(PyObject *flag) {
     return result;
 }
 
+/* Autograd's efficient zeros have none, and only the dispatcher fills them in. */
+static bool has_memory(const fv_tensor *view) {
+    for (int axis = 0; axis < view->ndim; axis++)
+        if (view->shape[axis] == 0) return true;
+    return view->data != NULL;
+}
+
 bool framework_plain_view(PyObject *tensor, fv_tensor *view) {
     return read_tensor(tensor, view) && view->dtype && view->device != OTHER_DEVICE &&
-           view->ndim <= MAX_AXES && is_false(PyObject_CallFunctionObjArgs(framework.is_neg, tensor, NULL));
+           view->ndim <= MAX_AXES && has_memory(view) &&
+           is_false(PyObject_CallFunctionObjArgs(framework.is_neg, tensor, NULL));
 }
 
 bool framework_is_deterministic(void) { return !is_false(PyObject_CallNoArgs(framework.is_deterministic)); }
