@@ -20,7 +20,7 @@ def check(lib, c, *, cancels=False, **options):
 
 
 def check_mass(lib, a):
-    """Both ways to the mass. The forward's other results keep their bits."""
+    """All three ways to the mass. The forward's other results keep their bits."""
     plain = lib.forward(a)
     mass = Output(a.indices.shape, F32)
     outputs = {name: Output(t.shape, t.dtype) for name, t in plain.items()}
@@ -28,6 +28,8 @@ def check_mass(lib, a):
     assert_same_bits(fused, plain)
     losses.assert_mass(fused["mass"], a)
     losses.assert_mass(lib.call("attention_mass", **a.inputs(), lse=plain["lse"], mass=mass)["mass"], a)
+    if lib.backend.takes_attention(a.q.shape[2], a.d_v, heads=a.q.shape[1], deterministic=False):
+        losses.assert_mass(lib.backward(a, plain, mass=mass)["mass"], a)
     return fused["mass"]
 
 

@@ -69,6 +69,9 @@ typedef struct {
      * 2 GiB. Less is slower. What one query needs is always taken. */
     size_t scratch_limit;
     int32_t deterministic; /* nonzero: the same bits on every run */
+    /* Output [T,K] float32, optional, with indices: the forward's `mass`, to within rounding. The backward
+     * has each slot's weight at hand, so a loss that can wait should take its target here. */
+    fv_tensor mass;
 } fv_attention_backward_args;
 
 FV_API fv_status fv_attention_backward_plan(const fv_attention_backward_args *args, fv_plan *plan);

@@ -8,8 +8,8 @@
  *
  * A row with no live slot, or no mass, has no loss and no gradient. The steps are separate operators:
  *
- *     mass         fv_attention_forward gives it, or fv_attention_mass from the forward's lse. Ranks that
- *                  each have some of the heads add theirs up.
+ *     mass         fv_attention_forward or fv_attention_backward gives it, or fv_attention_mass from the
+ *                  forward's lse. Ranks that each have some of the heads add theirs up.
  *     scores       fv_indexer_topk gives them, or fv_slot_scores from any ids.
  *     loss         fv_indexer_loss, which also gives the scores' gradient.
  *     gradients    fv_slot_scores_backward. */

@@ -67,7 +67,7 @@ OPERATOR(attention_backward, ATTENTION_INPUTS(attention_backward), FIELD(attenti
          FIELD(attention_backward, lse), FIELD(attention_backward, dout), FIELD(attention_backward, dq),
          FIELD(attention_backward, dkv), FIELD(attention_backward, d_sink),
          FIELD(attention_backward, d_window_kv), FIELD(attention_backward, scratch_limit),
-         FIELD(attention_backward, deterministic));
+         FIELD(attention_backward, deterministic), FIELD(attention_backward, mass));
 
 OPERATOR(indexer_topk, INDEXER_INPUTS(indexer_topk), BLOCK_SCALES(indexer_topk), SELECTION(indexer_topk));
 

@@ -111,7 +111,7 @@ def _backward(run: Run, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor
     d_sink = _C.empty(q, torch.float32, *((0,) if sink is None else sink.shape))
     limit = None if scratch_limit is None else max(scratch_limit, 1)  # the library reads 0 as its default
     fields = (*_fields(inputs), *saved, dq, dkv, None if sink is None else d_sink, d_window_kv, limit)
-    run("attention_backward", None, *fields, torch.are_deterministic_algorithms_enabled())
+    run("attention_backward", None, *fields, torch.are_deterministic_algorithms_enabled(), None)
     return dq, dkv, d_sink, d_window_kv
 
 

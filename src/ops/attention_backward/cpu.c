@@ -1,5 +1,6 @@
 #include "ops/attention_backward/cpu.h"
 
+#include "cpu/mass.h"
 #include "cpu/sums.h"
 
 /* A worker's share of a chunk's records: enough to pay for the two barriers, and likely still in cache. */
@@ -49,10 +50,16 @@ static fv_backward_job plan(const fv_attention_backward_args *args, const fv_dev
     return job;
 }
 
+static fv_attention_mass_args mass_of(const fv_attention_backward_args *args) {
+    return (fv_attention_mass_args){sizeof(fv_attention_mass_args), args->in, args->lse, args->mass};
+}
+
 static size_t workspace(const void *args, const fv_device *device) {
     fv_arena arena = {NULL, 0};
     plan(args, device, &arena);
-    return arena.used;
+    fv_attention_mass_args mass = mass_of(args);
+    size_t later = fv_present(&mass.mass) ? fv_cpu_mass_workspace(&mass, device) : 0;
+    return later > arena.used ? later : arena.used;
 }
 
 static fv_status run(const void *arguments, const fv_call *call) {
@@ -78,7 +85,8 @@ static fv_status run(const void *arguments, const fv_call *call) {
     fv_round_sums(job.dkv + fv_element_count(&args->dkv), &args->d_window_kv, &call->device);
     for (int h = 0; fv_present(&args->d_sink) && h < base->heads; h++)
         ((float *)args->d_sink.data)[h] = (float)d_sink[h];
-    return FV_OK;
+    fv_attention_mass_args mass = mass_of(args);
+    return fv_present(&mass.mass) ? fv_cpu_mass(&mass, call) : FV_OK;
 }
 
 FV_IMPL fv_attention_backward_cpu = {FV_BACKEND_CPU, fv_cpu_refusal, workspace, run};

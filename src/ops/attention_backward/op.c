@@ -18,6 +18,7 @@ static void check_attention_backward(fv_check *check, void *args) {
     fv_check_tensor(check, "d_window_kv", &a->d_window_kv, "Nw, D", type | FV_TYPE(FV_FLOAT32),
                     FV_OUTPUT | FV_ROWS);
     fv_check_tensor(check, "d_sink", &a->d_sink, "H", FV_TYPE(FV_FLOAT32), FV_OUTPUT | FV_OPTIONAL);
+    if (fv_present(&a->mass)) fv_check_mass(check, &a->in, &a->mass);
     if (a->scratch_limit == 0) a->scratch_limit = (size_t)2 << 30;
 }
 

@@ -1,6 +1,7 @@
 /* The mma.sync backward's workspace, and its order of launches. */
 #include "ops/attention_backward/sm80.cuh"
 
+#include "ops/attention_backward/gpu_mass.cuh"
 #include "rules/slots.h"
 
 /* The first chunk, which is as large as any. */
@@ -45,6 +46,7 @@ static fv_status run(const void *args, const fv_call *call) {
             FV_TRY(fv_sm80_add_dkv(&chunk, call));
         }
     }
+    FV_TRY(fv_mass_from_lse(a, call));
     return fv_finish_gradient_sums(a, &chunk.sums, FV_PLAIN_ORDER, call);
 }
 

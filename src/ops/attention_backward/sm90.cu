@@ -28,6 +28,7 @@
 #include "gpu/ptx/address.cuh"
 #define FV_THREAD fv_thread_here()
 
+#include "ops/attention_backward/gpu_mass.cuh"
 #include "ops/attention_backward/sm90_finite.cuh"
 #include "ops/attention_backward/sm90_keys.cuh"
 #include "ops/attention_backward/sm90_loads.cuh"
@@ -155,6 +156,7 @@ static fv_status run(const void *args, const fv_call *call) {
         }
         FV_TRY(add_rows(&p.single, call));
     }
+    FV_TRY(fv_mass_from_lse(a, call));
     return fv_finish_gradient_sums(a, sums, a->deterministic ? FV_PLAIN_ORDER : FLOAT_ORDER, call);
 }
 
