@@ -6,6 +6,7 @@
  * rows at a time. The left operand is the weights or, in a weight gradient, the one with more rows. */
 #pragma once
 
+#include "gpu/select/team.cuh"
 #include "gpu/tile/gather.cuh"
 #include "gpu/tile/number.cuh"
 #include "rules/activation.h"
@@ -143,14 +144,9 @@ FV_DEVICE void fv_locate_operands(const fv_product &p, fv_span span, fv_tile *ti
 
 /* Gives each lane the total of those before it plus `total`, which then takes in the whole warp. */
 FV_DEVICE int32_t fv_take_places(int32_t count, int32_t *total) {
-    int32_t sum = count;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-        const int32_t other = __shfl_up_sync(~0u, sum, step);
-        if (fv_lane() >= step) sum += other;
-    }
-    const int32_t place = *total + sum - count;
-    *total += __shfl_sync(~0u, sum, 31);
+    const fv_sums sums = fv_warp_sums((uint32_t)count);
+    const int32_t place = *total + (int32_t)sums.before;
+    *total += (int32_t)sums.total;
     return place;
 }
 

@@ -1,6 +1,7 @@
 /* The warp that draws tickets and looks up their tiles. */
 #pragma once
 
+#include "gpu/tile/pair.cuh"
 #include "ops/grouped_gemm/gpu_finish.cuh"
 #include "ops/grouped_gemm/sm90_expand.cuh"
 
@@ -26,21 +27,18 @@ FV_DEVICE int hand_size(const sm90_params &p, const fv_list &list) {
 
 /* Gives both blocks the cluster's next ticket from the counter, which has given it `count` before. */
 FV_DEVICE int draw_ticket(const sm90_params &p, const fv_list &list, control *c, uint32_t count, hand *h) {
-    const uint32_t slot = count % RING, barrier = fv_shared_address(&c->ticket[slot]);
-    if (cluster_rank() != 0) {
-        fv_mbarrier_arrive_expect(barrier, sizeof c->tickets[slot]);
-        fv_mbarrier_wait(barrier, count / RING & 1);
-        return c->tickets[slot];
+    if (cluster_rank() == 0) {
+        const int size = h->next == h->end ? fv_uniform(hand_size(p, list)) : 0;
+        const uint32_t tiles = count + !stays_to_expand(p);
+        if (tiles > 0) await(&c->wanted, ~tiles & 1);
+        if (size) {
+            const int drawn = fv_uniform(fv_lane() == 0 ? atomicAdd(&p.product.queue->drawn, size) : 0);
+            h->next = cluster_count() - p.expanders + drawn;
+            h->end = h->next + size;
+        }
     }
-    const int size = h->next == h->end ? hand_size(p, list) : 0;
-    const uint32_t tiles = count + !stays_to_expand(p);
-    if (tiles > 0) await(&c->wanted, ~tiles & 1);
-    if (size) {
-        h->next = cluster_count() - p.expanders + atomicAdd(&p.product.queue->drawn, size);
-        h->end = h->next + size;
-    }
-    fv_cluster_send(1, fv_shared_address(&c->tickets[slot]), h->next, barrier);
-    return h->next++;
+    const uint32_t slot = count % RING;
+    return fv_pass_ticket(cluster_rank(), h->next++, &c->tickets[slot], &c->ticket[slot], count / RING & 1);
 }
 
 /* A kernel's code comes from device memory, and the first tile would wait for each warp's in turn. So while
@@ -79,14 +77,13 @@ FV_DEVICE void draw_tiles(const sm90_params &p, control *c) {
     hand h = {};
     for (uint32_t number = first, drawn = 0;; number++) {
         fv_tile *tile = &c->tiles[number % RING];
-        if (fv_lane() == 0) {
-            const int ticket = number > first || stays_to_expand(p) ? draw_ticket(p, list, c, drawn++, &h)
-                                                                    : (int)blockIdx.x / CLUSTER - p.expanders;
+        const int ticket = number > first || stays_to_expand(p) ? draw_ticket(p, list, c, drawn++, &h)
+                                                                : (int)blockIdx.x / CLUSTER - p.expanders;
+        if (fv_lane() == 0)
             *tile = fv_tile_at(q, list, ticket, {CLUSTER, cluster_rank(), cluster_count(), !p.only_mapped});
-            if (q.expands_beside && tile->depth > 0) await_expansion(q, list.spans[tile->span]);
-            fv_arrive(&c->ready[number % RING]);
-        }
         __syncwarp();
+        if (q.expands_beside && tile->depth > 0) await_expansion(q, list.spans[tile->span]);
+        if (fv_lane() == 0) fv_arrive(&c->ready[number % RING]);
         if (!PLAIN && number > 0 && q.results.accumulate) prefetch_out(q, c->tiles[(number - 1) % RING]);
         if (tile->depth < 0) break;
     }

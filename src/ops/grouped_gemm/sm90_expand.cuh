@@ -116,8 +116,10 @@ FV_DEVICE void expand_beside(const sm90_params &p) {
                            late ? LATE_PIECE_SHIFT : EARLY_PIECE_SHIFT, &q.queue->pieces[late]);
 }
 
+/* For a whole warp. */
 FV_DEVICE void await_expansion(const fv_product &q, const fv_span &span) {
     const fv_cut cut = cut_of(q, span);
-    while (fv_signals(&span.expanded) < band_count(cut) * fv_stage_count(cut.depth)) __nanosleep(100);
+    const int stages = band_count(cut) * fv_stage_count(cut.depth);
+    while (__any_sync(~0u, fv_signals(&span.expanded) < stages)) __nanosleep(100);
     fv_fence_async_global();
 }
