@@ -84,7 +84,11 @@ class Library:
         assert chosen == self.backend.name
         # Any alignment will do.
         workspace, checks["the workspace"] = self._allocate(size, torch.uint8, lead=3)
-        if not self.guard and chosen == "sm90" and op in ("attention_backward", "slot_scores_backward"):
+        if (
+            not self.guard
+            and chosen == "sm90"
+            and op in ("attention_backward", "slot_scores_backward", "indexer_loss_backward")
+        ):
             # initcheck would report spare rows and bulk stores. Any other early read gives NaN.
             workspace.copy_(torch.full((size,), _junk(torch.uint8), dtype=torch.uint8))
         self.backend.extension.run(op, workspace, *ordered)

@@ -129,17 +129,26 @@ def forward(lib, c):
     return found | lib.call("indexer_loss", **found, **given, **outputs, d_scores=per_slot)
 
 
-def backward(lib, c, d_scores, *, dk_dtype=None, **options):
+def _gradients(lib, op, c, *, dk_dtype=None, **options):
     return lib.call(
-        "slot_scores_backward",
+        op,
         **c.inputs(),
         **options,
-        d_scores=d_scores,
         factors=c.factors,
         dq=Output(c.q.shape, c.q.dtype),
         dk=Output(c.k.shape, dk_dtype or c.k.dtype),
         d_weights=Output(c.weights.shape, c.weights.dtype),
     )
+
+
+def backward(lib, c, d_scores, **options):
+    return _gradients(lib, "slot_scores_backward", c, d_scores=d_scores, **options)
+
+
+def at_once(lib, c, **options):
+    lib.skip_unless_typed(c.q.dtype)
+    loss = Output((len(c.q),), torch.float32)
+    return _gradients(lib, "indexer_loss_backward", c, mass=c.mass, loss=loss, **options)
 
 
 def run(lib, c, **options):

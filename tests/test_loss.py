@@ -14,8 +14,10 @@ GRADIENTS = ("dq", "dk", "d_weights")
 
 
 def check(lib, c, *, cancels=False, **options):
+    """In steps, and at once. Returns the former's results."""
     got = losses.run(lib, c, **options)
     losses.assert_loss(got, c, cancels=cancels)
+    losses.assert_loss(losses.at_once(lib, c, **options), c, cancels=cancels)
     return got
 
 

@@ -12,7 +12,9 @@
  *                  forward's lse. Ranks that each have some of the heads add theirs up.
  *     scores       fv_indexer_topk gives them, or fv_slot_scores from any ids.
  *     loss         fv_indexer_loss, which also gives the scores' gradient.
- *     gradients    fv_slot_scores_backward. */
+ *     gradients    fv_slot_scores_backward.
+ *
+ * fv_indexer_loss_backward is the last three at once. */
 #ifndef FOVEAL_LOSS_H
 #define FOVEAL_LOSS_H
 
@@ -81,5 +83,21 @@ typedef struct {
 FV_API fv_status fv_slot_scores_backward_plan(const fv_slot_scores_backward_args *args, fv_plan *plan);
 FV_API fv_status fv_slot_scores_backward(const fv_slot_scores_backward_args *args, void *work, size_t bytes,
                                          void *stream);
+
+/* Each row's loss, and the gradients of  sum_t factors[t] * loss[t].  Hopper gathers the keys once for both.
+ */
+typedef struct {
+    size_t size;
+    fv_slot_inputs in;
+    fv_tensor mass;    /* [T,K] float32, not negative */
+    fv_tensor factors; /* this and the next four are those of fv_slot_scores_backward_args */
+    fv_tensor dq, dk, d_weights;
+    int32_t deterministic;
+    fv_tensor loss; /* output [T] float32 */
+} fv_indexer_loss_backward_args;
+
+FV_API fv_status fv_indexer_loss_backward_plan(const fv_indexer_loss_backward_args *args, fv_plan *plan);
+FV_API fv_status fv_indexer_loss_backward(const fv_indexer_loss_backward_args *args, void *work, size_t bytes,
+                                          void *stream);
 
 #endif

@@ -91,6 +91,11 @@ OPERATOR(slot_scores_backward, SLOT_INPUTS(slot_scores_backward), FIELD(slot_sco
          FIELD(slot_scores_backward, dk), FIELD(slot_scores_backward, d_weights),
          FIELD(slot_scores_backward, deterministic));
 
+OPERATOR(indexer_loss_backward, SLOT_INPUTS(indexer_loss_backward), FIELD(indexer_loss_backward, mass),
+         FIELD(indexer_loss_backward, factors), FIELD(indexer_loss_backward, dq),
+         FIELD(indexer_loss_backward, dk), FIELD(indexer_loss_backward, d_weights),
+         FIELD(indexer_loss_backward, deterministic), FIELD(indexer_loss_backward, loss));
+
 OPERATOR(grouped_gemm, GROUPED_INPUTS(grouped_gemm), EXPERT_ADDRESSES(grouped_gemm), ACTIVATION(grouped_gemm),
          FIELD(grouped_gemm, bias), FIELD(grouped_gemm, row_scale), FIELD(grouped_gemm, bias_scale),
          FIELD(grouped_gemm, prob), FIELD(grouped_gemm, out), FIELD(grouped_gemm, pre),
@@ -178,6 +183,7 @@ const op_entry *const op_entries[] = {&attention_forward_entry,
                                       &slot_scores_entry,
                                       &indexer_loss_entry,
                                       &slot_scores_backward_entry,
+                                      &indexer_loss_backward_entry,
                                       &dense_indexer_loss_entry,
                                       &dense_lse_entry,
                                       &dense_mass_entry,

@@ -25,6 +25,7 @@ typedef union {
     fv_slot_scores_args slot_scores;
     fv_indexer_loss_args indexer_loss;
     fv_slot_scores_backward_args slot_scores_backward;
+    fv_indexer_loss_backward_args indexer_loss_backward;
     fv_dense_indexer_loss_args dense_indexer_loss;
     fv_dense_lse_args dense_lse;
     fv_dense_mass_args dense_mass;

@@ -106,6 +106,15 @@ void fv_check_slot_inputs(fv_check *check, fv_slot_inputs *in) {
     check_scale(check, in->scale);
 }
 
+void fv_check_slot_gradients(fv_check *check, const fv_slot_inputs *in, fv_tensor *factors, fv_tensor *dq,
+                             fv_tensor *dk, fv_tensor *d_weights) {
+    unsigned float32 = FV_TYPE(FV_FLOAT32), own = fv_type_of(&in->q);
+    fv_check_tensor(check, "factors", factors, "T", float32, FV_OPTIONAL);
+    fv_check_tensor(check, "dq", dq, "T, Hi, Di", own, FV_OUTPUT | FV_ROWS);
+    fv_check_tensor(check, "dk", dk, "N, Di", own | float32, FV_OUTPUT | FV_ROWS);
+    fv_check_tensor(check, "d_weights", d_weights, "T, Hi", FV_FLOATS, FV_OUTPUT);
+}
+
 static void check_block_scales(fv_check *check, fv_indexer_inputs *in) {
     const unsigned types = FV_TYPE(FV_FLOAT8_E8M0) | FV_TYPE(FV_UINT8);
     if (check->status != FV_OK || !(fv_present(&in->q_block_scale) || fv_present(&in->k_block_scale))) return;

@@ -26,6 +26,8 @@ void fv_check_indexer_inputs(fv_check *check, fv_indexer_inputs *in);
 
 /* Names the axes T, Hi, Di, N and K. */
 void fv_check_slot_inputs(fv_check *check, fv_slot_inputs *in);
+void fv_check_slot_gradients(fv_check *check, const fv_slot_inputs *in, fv_tensor *factors, fv_tensor *dq,
+                             fv_tensor *dk, fv_tensor *d_weights);
 
 /* The indexer's three tensors beside an attention's, as index_q, index_k and weights. */
 void fv_check_index_tensors(fv_check *check, fv_tensor *q, fv_tensor *k, fv_tensor *weights);

@@ -7,13 +7,9 @@ FV_DECLARE_IMPL(fv_slot_scores_backward_cpu);
 
 static void check_slot_scores_backward(fv_check *check, void *args) {
     fv_slot_scores_backward_args *a = args;
-    unsigned float32 = FV_TYPE(FV_FLOAT32), own = fv_type_of(&a->in.q);
     fv_check_slot_inputs(check, &a->in);
-    fv_check_tensor(check, "d_scores", &a->d_scores, "T, K", float32, FV_INPUT);
-    fv_check_tensor(check, "factors", &a->factors, "T", float32, FV_OPTIONAL);
-    fv_check_tensor(check, "dq", &a->dq, "T, Hi, Di", own, FV_OUTPUT | FV_ROWS);
-    fv_check_tensor(check, "dk", &a->dk, "N, Di", own | float32, FV_OUTPUT | FV_ROWS);
-    fv_check_tensor(check, "d_weights", &a->d_weights, "T, Hi", FV_FLOATS, FV_OUTPUT);
+    fv_check_tensor(check, "d_scores", &a->d_scores, "T, K", FV_TYPE(FV_FLOAT32), FV_INPUT);
+    fv_check_slot_gradients(check, &a->in, &a->factors, &a->dq, &a->dk, &a->d_weights);
 }
 
 static const fv_op slot_scores_backward = {
