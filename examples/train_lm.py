@@ -1,7 +1,8 @@
 """Trains a small byte-level language model through foveal, on any text file.
 
 Each layer is one call of `foveal.dsa_attention`. Its indexer starts out random and learns from its own loss:
-first from the attention over all keys, and then over only those that it selects.
+first from the attention over all keys, and then over only those that it selects. That loss is given a
+coefficient, so it needs no place in the model's: its gradients and its value come with the backward.
 """
 
 import argparse
@@ -36,7 +37,7 @@ SIZES = {
     "dim": (128, 576, "width of a query or key: a multiple of 16 from 80 to 576"),
 }
 
-# Takes q [B, T, H, D], kv [B, T, D] and the indexer. Gives out [B, T, H, D - ROTARY], the loss and the ids.
+# Takes q [B, T, H, D], kv [B, T, D] and the indexer. Gives out [B, T, H, D - ROTARY], any loss and the ids.
 Attend = Callable[[Tensor, Tensor, foveal.Indexer], foveal.LayerOutput]
 Loss = Literal["dense", "sparse"]
 
@@ -52,7 +53,7 @@ def softmax_over(q: Tensor, kv: Tensor, hidden: Tensor) -> Tensor:
 
 
 def plain_attention(q: Tensor, kv: Tensor, indexer: foveal.Indexer) -> foveal.LayerOutput:
-    """The same layer in PyTorch alone: dense products and a mask."""
+    """The same layer in PyTorch alone: dense products and a mask. It always returns its loss."""
     batch, context = q.shape[:2]
     position = torch.arange(context, device=q.device)
 
@@ -123,18 +124,21 @@ class Block(nn.Module):
             nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def indexer(self, normed: Tensor, loss: Loss) -> foveal.Indexer:
+    def indexer(self, normed: Tensor, loss: Loss, coefficient: Tensor) -> foveal.Indexer:
         normed = normed.detach()  # its loss trains nothing else
         q = rotate(self.index_q(normed).unflatten(-1, (INDEX_HEADS, -1)))
         k = rotate(self.index_k(normed)[:, :, None])[:, :, 0].to(q.dtype)
         scale = (INDEX_HEADS * INDEX_DIM) ** -0.5
-        return foveal.Indexer(q, k, self.index_weights(normed), self.topk, scale, loss=loss)
+        weights = self.index_weights(normed)
+        return foveal.Indexer(q, k, weights, self.topk, scale, loss=loss, coefficient=coefficient)
 
-    def forward(self, x: Tensor, attend: Attend, loss: Loss) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, x: Tensor, attend: Attend, loss: Loss, coefficient: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         normed = self.norm(x)
         q = rotate(self.q(normed).unflatten(-1, (self.heads, -1)))
         kv = rotate(self.kv(normed)[:, :, None])[:, :, 0]
-        out, indexer_loss, _ = attend(q, kv, self.indexer(normed, loss))
+        out, indexer_loss, _ = attend(q, kv, self.indexer(normed, loss, coefficient))
         # Adam moves a layer's output in proportion to its fan-in, which many wide heads make very large.
         damping = self.out.out_features / self.out.in_features
         x = x + damping * self.out(out.flatten(2))
@@ -149,14 +153,19 @@ class Model(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads, dim, topk) for _ in range(layers))
         self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 256))
 
-    def forward(self, batch: Tensor, attend: Attend, loss: Loss) -> Tensor:
-        """The loss of predicting each byte of batch [B, T + 1] from those before it, and the indexers'."""
-        x, indexer_losses = self.embed(batch[:, :-1]), []
+    def forward(self, batch: Tensor, attend: Attend, loss: Loss, coefficient: Tensor) -> Tensor:
+        """The loss of predicting each byte of batch [B, T + 1] from those before it, and any returned."""
+        x, returned, share = (
+            self.embed(batch[:, :-1]),
+            coefficient.new_zeros(()),
+            coefficient / len(self.blocks),
+        )
         for block in self.blocks:
-            x, indexer_loss = block(x, attend, loss)
-            indexer_losses.append(indexer_loss)
+            x, indexer_loss = block(x, attend, loss, share)
+            if indexer_loss is not None:
+                returned = returned + share * indexer_loss
         text_loss = functional.cross_entropy(self.head(x).flatten(0, 1), batch[:, 1:].flatten())
-        return torch.stack([text_loss, torch.stack(indexer_losses).mean()])
+        return torch.stack([text_loss, returned])
 
 
 class Trainer:
@@ -164,21 +173,23 @@ class Trainer:
         self.model, self.attend = model, attend
         self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
 
-    def losses(self, batch: Tensor, attend: Attend, loss: Loss) -> Tensor:
+    def losses(self, batch: Tensor, attend: Attend, loss: Loss, coefficient: Tensor) -> Tensor:
         with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
-            losses: Tensor = self.model(batch, attend, loss)
+            losses: Tensor = self.model(batch, attend, loss, coefficient)
         return losses
 
     def step(self, batch: Tensor, learning_rate: float, loss: Loss) -> list[float]:
         """The batch's two losses, and the seconds that the step took."""
         started = time.perf_counter()
-        losses = self.losses(batch, self.attend, loss)
+        coefficient = torch.ones((), device=batch.device, requires_grad=True)
+        losses = self.losses(batch, self.attend, loss, coefficient)
         losses.sum().backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return [*losses.tolist(), time.perf_counter() - started]
+        assert coefficient.grad is not None  # the mean of the indexers' losses
+        return [losses[0].item(), coefficient.grad.item(), time.perf_counter() - started]
 
     @torch.no_grad()
     def caught(self, batch: Tensor) -> Tensor:
@@ -191,7 +202,7 @@ class Trainer:
             shares.append(caught_mass(q, kv, result.indices))
             return result
 
-        self.losses(batch, attend, "sparse")
+        self.losses(batch, attend, "sparse", torch.ones((), device=batch.device))
         return torch.stack(shares).mean(0)
 
 

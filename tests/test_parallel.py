@@ -15,7 +15,7 @@ import torch.distributed as dist
 import foveal
 import ranks
 from compare import BOUNDS, FLOAT32_BOUND, assert_same_run
-from foveal import parallel
+from foveal import _attached_loss, parallel
 from marks import card
 from ranks import draw
 
@@ -156,6 +156,59 @@ def check_the_indexers_gradient_leaves_before_the_attentions_backward():
     assert events == [(16, 128)]
 
 
+def check_a_coefficient_over_the_pack(loss):
+    bounds = bounds_of("ragged")
+    tokens, split = int(bounds[-1]), parallel.Split(bounds)
+
+    def layer(attend, q, kv, index_q, index_k, weights, coefficient):
+        return attend(
+            q, kv, foveal.Indexer(index_q, index_k, weights, TOPK, 1 / 32, loss=loss, coefficient=coefficient)
+        )
+
+    rows = query_rows(tokens) | {"index_k": draw(tokens, 128)}
+    whole, part = partial(foveal.dsa_attention, cu_seqlens_q=bounds), partial(parallel.dsa_attention, split)
+    shared = {"coefficient": torch.full((), 3.0, device=ranks.DEVICE)}
+    assert_matches_one_process(split, rows, shared, partial(layer, whole), partial(layer, part))
+
+
+def check_a_coefficient_with_shared_heads(compiled):
+    rows = query_rows(40) | {"q": draw(40, 8, DIMS[ranks.DEVICE]), "index_k": draw(40, 128)}
+    rows["coefficient"] = torch.full((), 3.0, device=ranks.DEVICE)
+
+    def layer(group, q, kv, index_q, index_k, weights, coefficient):
+        indexer = foveal.Indexer(
+            index_q, index_k, weights, TOPK, 1 / 32, group=group, coefficient=coefficient
+        )
+        return foveal.dsa_attention(q, kv, indexer).out
+
+    whole, part = (
+        leaves(rows),
+        leaves(rows | {"q": rows["q"].chunk(dist.get_world_size(), 1)[dist.get_rank()]}),
+    )
+    layer(None, **whole).sum().backward()
+    own = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    own(dist.group.WORLD, **part).sum().backward()
+    got, want = ({name: t[name].grad for name in rows.keys() - {"q", "kv"}} for t in (part, whole))
+    assert_same_run(got, want, FLOAT32_BOUND if ranks.DEVICE == "cpu" else BOUNDS["dkv"])
+
+
+def check_kvs_gradient_leaves_before_the_loss_is_made():
+    split, events = parallel.Split([0, 16]), []
+    shapes = [(1, 16), (16,), (1, 128), (128,), (1,)]
+    q, kv, *tensors = (torch.randn(len(split.ids), *shape, requires_grad=True) for shape in shapes)
+    route = split.tokens.gather
+    with mock.patch.object(route, "send_back", wraps=route.send_back) as send_back:
+        out = parallel.dsa_attention(split, q, kv, foveal.Indexer(*tensors, TOPK, coefficient=1)).out
+        with mock.patch.object(
+            _attached_loss, "loss_and_gradients", wraps=_attached_loss.loss_and_gradients
+        ) as loss:
+            send_back.side_effect = lambda gradient: (
+                events.append((gradient.shape[1], loss.called)) or mock.DEFAULT
+            )
+            out.sum().backward()
+    assert events == [(16, False), (128, True)]
+
+
 def check_errors():
     split = parallel.Split([0, 16])
     q, kv = torch.ones(len(split.ids), 1, 16), torch.ones(len(split.ids), 16)
@@ -178,6 +231,8 @@ V4_LAYERS = [(4, "sparse"), (4, "dense"), (16, None), (None, None)]
 LAYER_CHECKS = ranks.named(
     *product([check_dsa], PACKS, MODES, ["sparse", "dense", None]),
     *((check_v4, pack, mode, *layer) for pack, mode, layer in product(PACKS, MODES, V4_LAYERS)),
+    *product([check_a_coefficient_over_the_pack], ["sparse", "dense"]),
+    *product([check_a_coefficient_with_shared_heads], [False, True]),
 )
 CHECKS = LAYER_CHECKS | ranks.named(
     [check_zigzag_is_megatrons],
@@ -185,6 +240,7 @@ CHECKS = LAYER_CHECKS | ranks.named(
     [check_sums_are_float32],
     [check_work_overlaps_both_trips],
     [check_the_indexers_gradient_leaves_before_the_attentions_backward],
+    [check_kvs_gradient_leaves_before_the_loss_is_made],
     [check_errors],
 )
 

@@ -26,6 +26,7 @@ _DEFAULT_PATTERNS = ["chance", "overlap90"]
 CONTENDERS: dict[str, Callable[[Inputs], steps.Step]] = {
     "foveal": steps.ours,
     "deterministic": partial(steps.ours, deterministic=True),
+    "loss-returned": partial(steps.ours, returns_loss=True),
     "no-loss": partial(steps.ours, with_loss=False),
     "peers": steps.Peers,
     "peers-fused": partial(steps.Peers, fused_target=True),
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 def _applies(name: str, x: Inputs, pattern: str) -> bool:
     if name == "peers-fused":
         return x.model.topk > 0 and x.model.heads <= 64
-    if name == "no-loss":
+    if name in ("no-loss", "loss-returned"):
         return x.model.topk > 0
     return name != "deterministic" or pattern == "chance"
 

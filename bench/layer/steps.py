@@ -22,8 +22,12 @@ _ATTENDED_ROWS = 16384  # keeps q under 2^31 elements
 _HCA_SLOTS = 1152  # at least; the lengths say how many count
 
 
-def ours(x: Inputs, *, with_loss: bool = True, deterministic: bool = False) -> Step:
+def ours(
+    x: Inputs, *, with_loss: bool = True, returns_loss: bool = False, deterministic: bool = False
+) -> Step:
+    """The loss's value comes as its coefficient's gradient, unless the layer is to return it."""
     model, leaves = x.model, x.leaves
+    coefficient = torch.ones((), device=x.device, requires_grad=True)
 
     def layer() -> foveal.LayerOutput:
         indexer = None
@@ -31,6 +35,7 @@ def ours(x: Inputs, *, with_loss: bool = True, deterministic: bool = False) -> S
             tensors = (leaves["index_q"], x.index_k(), leaves["weights"])
             loss: Any = "sparse" if with_loss else None
             indexer = foveal.Indexer(*tensors, model.topk, model.index_scale, quantize="fp8", loss=loss)
+            indexer = indexer if returns_loss else indexer._replace(coefficient=coefficient)
         if not model.window:
             return foveal.dsa_attention(leaves["q"], leaves["kv"], indexer)
         entries = foveal.compress(*x.pooled(""), overlap=model.overlapping)
@@ -46,7 +51,9 @@ def ours(x: Inputs, *, with_loss: bool = True, deterministic: bool = False) -> S
                 sources, seeds = (
                     ([out], [x.dout]) if loss is None else ([out, loss], [x.dout, torch.ones_like(loss)])
                 )
-                gradients = torch.autograd.grad(sources, trained, seeds, allow_unused=True)
+                *gradients, _ = torch.autograd.grad(
+                    sources, [*trained, coefficient], seeds, allow_unused=True
+                )
         finally:
             torch.use_deterministic_algorithms(False)
         return {"out": [out]} | {n: [g] for n, g in zip(leaves, gradients, strict=True) if g is not None}

@@ -98,11 +98,7 @@ def _gradient_of(pool: Tensor | None, q: Tensor) -> Tensor:
     return _C.empty(q, q.dtype, 0, q.shape[-1]) if pool is None else empty_like(pool)
 
 
-@kernel(
-    f"sparse_attention_backward({_INPUTS}, Tensor out, Tensor lse, Tensor dout, int? scratch_limit)"
-    " -> (Tensor dq, Tensor dkv, Tensor d_sink, Tensor d_window_kv)"
-)
-def _backward(run: Run, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _run_backward(run: Run, *arguments: Any, with_mass: bool = False) -> tuple[Tensor, ...]:
     """The gradient of an input that is absent has no elements."""
     inputs, (*saved, scratch_limit) = Inputs._make(arguments[:_INPUT_COUNT]), arguments[_INPUT_COUNT:]
     q, sink = inputs.q, inputs.sink
@@ -111,16 +107,32 @@ def _backward(run: Run, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor
     d_sink = _C.empty(q, torch.float32, *((0,) if sink is None else sink.shape))
     limit = None if scratch_limit is None else max(scratch_limit, 1)  # the library reads 0 as its default
     fields = (*_fields(inputs), *saved, dq, dkv, None if sink is None else d_sink, d_window_kv, limit)
-    run("attention_backward", None, *fields, torch.are_deterministic_algorithms_enabled(), None)
-    return dq, dkv, d_sink, d_window_kv
+    mass = _C.empty(q, torch.float32, *slots_shape(inputs.indices)) if with_mass else None
+    run("attention_backward", None, *fields, torch.are_deterministic_algorithms_enabled(), mass)
+    return (dq, dkv, d_sink, d_window_kv) if mass is None else (dq, dkv, d_sink, d_window_kv, mass)
+
+
+_SAVED = f"{_INPUTS}, Tensor out, Tensor lse, Tensor dout, int? scratch_limit"
+_GRADIENTS = "Tensor dq, Tensor dkv, Tensor d_sink, Tensor d_window_kv"
+_backward = kernel(f"sparse_attention_backward({_SAVED}) -> ({_GRADIENTS})")(_run_backward)
+_backward_with_mass = kernel(f"sparse_attention_backward_with_mass({_SAVED}) -> ({_GRADIENTS}, Tensor mass)")(
+    partial(_run_backward, with_mass=True)
+)
+
+
+@kernel(f"sparse_attention_mass({_INPUTS}, Tensor lse) -> Tensor")
+def _mass(run: Run, *arguments: Any) -> Tensor:
+    mass = _C.empty(arguments[0], torch.float32, *slots_shape(arguments[2]))
+    run("attention_mass", None, *_fields(arguments[:_INPUT_COUNT]), arguments[_INPUT_COUNT], mass)
+    return mass
 
 
 class AttentionGradients(torch.autograd.Function):
     """Makes a second derivative an error. `once_differentiable` lets it be zero when dout is a constant."""
 
     @staticmethod
-    def forward(_ctx: Any, *arguments: object) -> Any:
-        return _backward(*arguments)
+    def forward(_ctx: Any, backward: Callable[..., Any], *arguments: object) -> Any:
+        return backward(*arguments)
 
     @staticmethod
     def backward(_ctx: Any, *_gradients: Tensor) -> NoReturn:
@@ -128,7 +140,10 @@ class AttentionGradients(torch.autograd.Function):
 
 
 class SparseAttention(torch.autograd.Function):
-    """Autograd spends time on each tensor that it sees, so those with no gradient go in and out in tuples."""
+    """Autograd spends time on each tensor that it sees, so those with no gradient go in and out in tuples.
+
+    The trained tensors are q, kv, the sink, the window's kv and, optionally, one whose gradient is the mass.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *_trained: Tensor | None) -> tuple[Any, ...]:
@@ -145,15 +160,20 @@ class SparseAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, _others: None) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad
         if dout is None:
-            return (None,) * 5
+            return (None,) * len(needed)
         out, lse, q, kv, indices, lengths, sink, *dense = ctx.saved_tensors
         scale, window, scratch_limit = ctx.numbers
-        # Gradients are enabled here under create_graph=True.
-        backward = AttentionGradients.apply if torch.is_grad_enabled() else _backward
-        dq, dkv, d_sink, d_window_kv = backward(
-            q, kv, indices, lengths, sink, scale, *dense, window, out, lse, dout, scratch_limit
-        )
+        inputs = (q, kv, indices, lengths, sink, scale, *dense, window)
+        backward = _backward
+        if len(needed) > 5:
+            if not any(needed[:5]):
+                return None, None, None, None, None, _mass(*inputs, lse)
+            backward = _backward_with_mass
+        if torch.is_grad_enabled():  # as under create_graph=True
+            backward = partial(AttentionGradients.apply, backward)
+        dq, dkv, d_sink, d_window_kv, *mass = backward(*inputs, out, lse, dout, scratch_limit)
         # Autograd gives d_sink the sink's type.
         return (
             None,
@@ -161,23 +181,31 @@ class SparseAttention(torch.autograd.Function):
             None if kv is None else dkv,
             None if sink is None else d_sink,
             None if window is None else d_window_kv,
+            *mass,
         )
 
 
 _apply = bare_apply(SparseAttention)
 
 
-def _attend(forward: Forward, arguments: tuple[Any, ...], scratch_limit: int | None) -> tuple[Tensor, ...]:
+def _attend(
+    forward: Forward, arguments: tuple[Any, ...], scratch_limit: int | None, *link: Tensor
+) -> tuple[Tensor, ...]:
     if scratch_limit is not None and not (isinstance(scratch_limit, Integral) and 0 <= scratch_limit < 2**63):
         raise ValueError(f"scratch_limit must be a number of bytes, got {scratch_limit!r}")
     q, kv, sink, window_kv = arguments[0], arguments[1], arguments[4], arguments[8]
     if torch._C._is_any_autocast_enabled():
         q, kv, window_kv = lowered(q), lowered_keys(kv), lowered_keys(window_kv)
         arguments = (q, kv, *arguments[2:8], window_kv, *arguments[9:])
-    if not needs_autograd(q, kv, sink, window_kv):
+    if not needs_autograd(q, kv, sink, window_kv, *link):
         return forward(arguments)
-    out, others = _apply((forward, arguments, scratch_limit), q, kv, sink, window_kv)
+    out, others = _apply((forward, arguments, scratch_limit), q, kv, sink, window_kv, *link)
     return out, *others
+
+
+def attend_for_loss(inputs: Inputs, d_v: int | None, link: Tensor) -> Tensor:
+    """The output, whose backward gives the mass to `link` as its gradient."""
+    return _attend(_WATCHED[False], (*inputs, d_v), None, link)[0]
 
 
 def _composite(

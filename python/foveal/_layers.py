@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from ._attention import sparse_attention
+from ._attached_loss import attach_loss, attend_with_loss
+from ._attention import Inputs, sparse_attention
 from ._compressor import entry_layout
 from ._dense_loss import dense_indexer_loss
 from ._layouts import KeyRanges, compact_indices, key_ranges
@@ -37,12 +38,15 @@ class Indexer(NamedTuple):
     """Select from q and k rounded to this format. The loss still uses and trains them as they are."""
     loss: Literal["sparse", "dense"] | None = "sparse"
     """Over the selected keys, over all visible keys (for warm-up), or not at all."""
-    reduction: Literal["mean", "sum"] = "mean"
-    """The mean is over the rows of this call that are not padding."""
+    reduction: Literal["mean", "sum"] | int = "mean"
+    """The mean is over the rows of this call that are not padding. A number divides the sum by that many."""
     group: Any = None
     """The tensor-parallel process group that shares the attention's heads, to add up the loss's target."""
     max_keys: int | None = None
     """The most keys in any packed document. Optional: it makes the dense loss of short documents faster."""
+    coefficient: float | Tensor | None = None
+    """If given, the layer returns no loss, and `out`'s backward also differentiates the loss times this,
+    which is faster. A tensor is one float32. If it requires a gradient, that is the loss's value."""
 
 
 class LayerOutput(NamedTuple):
@@ -51,7 +55,7 @@ class LayerOutput(NamedTuple):
     out: Tensor
     """[..., H, d_v] in q's type. Zero on padding rows."""
     loss: Tensor | None
-    """The indexer's loss, a float32 scalar that trains only the indexer. None if none was asked for."""
+    """The indexer's loss, a float32 scalar that trains only it. None if it has none, or has a coefficient."""
     indices: Tensor | None
     """[..., topk] int32: the chosen rows of the keys, counted over the whole batch, then -1."""
 
@@ -64,6 +68,26 @@ def _check_rows(name: str, tensor: Tensor, axes: int, like: str, rows: tuple[int
             f"{name} must have {len(rows) + axes} axes and start with {list(rows)} like {like}, "
             f"got shape {list(tensor.shape)}"
         )
+
+
+def _trains(indexer: Indexer) -> bool:
+    tensors = (indexer.q, indexer.k, indexer.weights, indexer.coefficient)
+    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+
+
+def _checked_coefficient(indexer: Indexer, q: Tensor) -> Indexer:
+    """Drops a loss that nothing would see."""
+    given = indexer.coefficient
+    if given is None:
+        return indexer
+    if not isinstance(given, int | float | torch.SymFloat):
+        require_tensor("indexer.coefficient, unless a number,", given)
+        if given.numel() != 1 or given.dtype != torch.float32 or given.device != q.device:
+            raise ValueError(
+                f"indexer.coefficient must be one float32 on {q.device}, "
+                f"got shape {list(given.shape)} of {given.dtype} on {given.device}"
+            )
+    return indexer if _trains(indexer) else indexer._replace(loss=None)
 
 
 def _checked_indexer(
@@ -80,10 +104,15 @@ def _checked_indexer(
     for name, value, allowed in (
         ("quantize", indexer.quantize, (None, "fp8", "mxfp8")),
         ("loss", indexer.loss, (None, "sparse", "dense")),
-        ("reduction", indexer.reduction, ("mean", "sum")),
     ):
         if value not in allowed:
             raise ValueError(f"indexer.{name} must be one of {allowed}, got {value!r}")
+    reduction = indexer.reduction
+    if not (reduction > 0 if isinstance(reduction, int | torch.SymInt) else reduction in ("mean", "sum")):
+        raise ValueError(
+            f"indexer.reduction must be one of 'mean', 'sum' or a count of rows, got {reduction!r}"
+        )
+    indexer = _checked_coefficient(indexer, q)
     if indexer.max_keys is not None or ranges is not None:
         return indexer
     return indexer._replace(max_keys=keys.shape[-2])
@@ -159,6 +188,21 @@ def select(indexer: Indexer, ranges: KeyRanges, *, return_scores: bool = False) 
     return indexer_topk(q, k, weights, indexer.topk, starts=ranges[0], ends=ranges[1], **options)
 
 
+def _waits_for_backward(indexer: Indexer) -> bool:
+    """Whether the loss takes its target from the attention's backward."""
+    return indexer.loss == "sparse" and indexer.coefficient is not None
+
+
+def _counted_rows(indexer: Indexer, own_tokens: KeyRanges) -> Tensor | int:
+    if isinstance(indexer.reduction, str) and indexer.reduction == "mean":
+        return (own_tokens.ends > own_tokens.starts).sum().clamp(min=1)
+    return 1 if isinstance(indexer.reduction, str) else indexer.reduction
+
+
+def _scalar(value: Any, like: Tensor) -> Tensor:
+    return value.view(()) if isinstance(value, Tensor) else like.new_full((), value, dtype=torch.float32)
+
+
 def _selection(q: Tensor, indexer: Indexer | None, indices: Tensor | None, ranges: KeyRanges) -> Selection:
     if indices is not None:
         _check_rows("indices", indices, 1, "q", q.shape[:-2])
@@ -166,7 +210,12 @@ def _selection(q: Tensor, indexer: Indexer | None, indices: Tensor | None, range
     if indexer is None:
         raise ValueError("the layer needs an indexer or indices, got neither")
     # The loss can use selection's scores, unless `keep_selection` may be at work: it would keep them too.
-    reuse = indexer.loss == "sparse" and indexer.quantize is None and not intercepted()
+    reuse = (
+        indexer.loss == "sparse"
+        and not _waits_for_backward(indexer)
+        and indexer.quantize is None
+        and not intercepted()
+    )
     return select(indexer, ranges, return_scores=reuse)
 
 
@@ -184,7 +233,17 @@ def _attend_to_selection(
     ids, lengths, scores = _selection(q, indexer, indices, ranges)
     rows, q, keys = q.shape[:-2], q.flatten(0, -3), keys.flatten(0, -2)
     loss = None
-    if indexer is not None and indexer.loss == "sparse":
+    if indexer is not None and _waits_for_backward(indexer):
+        out = attend_with_loss(
+            Inputs(q, keys, ids, lengths, **shared),
+            d_v,
+            _flat(indexer),
+            scale=indexer.scale,
+            group=indexer.group,
+            coefficient=_scalar(indexer.coefficient, q),
+            rows=_scalar(_counted_rows(indexer, own_tokens), q),
+        )
+    elif indexer is not None and indexer.loss == "sparse":
         out, mass = sparse_attention(q, keys, ids, lengths=lengths, d_v=d_v, return_mass=True, **shared)
         if indexer.group is not None:
             torch.distributed.all_reduce(mass, group=indexer.group)
@@ -196,8 +255,10 @@ def _attend_to_selection(
         options = {"index_scale": indexer.scale, "group": indexer.group, "max_keys": indexer.max_keys}
         options |= {"starts": ranges.starts, "ends": ranges.ends, **shared}
         loss = dense_indexer_loss(*_flat(indexer), q, keys, reduction="sum", **options)
-    if indexer is not None and loss is not None and indexer.reduction == "mean":
-        loss = loss / (own_tokens.ends > own_tokens.starts).sum().clamp(min=1)
+    if indexer is not None and loss is not None:
+        loss = loss / _counted_rows(indexer, own_tokens)
+        if indexer.coefficient is not None:
+            out, loss = attach_loss(out, loss * _scalar(indexer.coefficient, q)), None
     return LayerOutput(out.unflatten(0, rows), loss, ids.unflatten(0, rows))
 
 
@@ -219,7 +280,7 @@ def dsa_attention(
     """The attention of a DeepSeek-V3.2 or GLM-5 layer: each query attends to the keys that it selects.
 
     The tokens are one sequence, a batch, or packed documents. A query sees the keys of its own sequence up to
-    its own position. `out` trains q, kv and the sink, and `loss` trains the indexer's tensors.
+    its own position. `out` trains q, kv and the sink, and the indexer's loss trains its tensors.
 
     Args:
         q: [T, H, D], or [B, S, H, D] for a batch.

@@ -8,6 +8,7 @@ from torch import Tensor
 from . import _C, _native
 from ._attention import slots_shape
 from ._registry import (
+    Operator,
     Run,
     bare_apply,
     composite,
@@ -77,12 +78,29 @@ def _backward(
     return dq, dk, d_weights
 
 
+@kernel(
+    f"indexer_loss_and_gradients({_INPUTS}, Tensor mass, Tensor factors)"
+    " -> (Tensor loss, Tensor dq, Tensor dk, Tensor d_weights)"
+)
+def loss_and_gradients(run: Run, q: Tensor, k: Tensor, weights: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    loss = _C.empty(q, torch.float32, rows_of(q, 3))
+    gradients = empty_like(q), empty_like(k), empty_like(weights)
+    fields = (q, rounded(k, q), weights, *others, *gradients, torch.are_deterministic_algorithms_enabled())
+    run("indexer_loss_backward", None, *fields, loss)
+    return loss, *gradients
+
+
 class IndexerLossGradients(torch.autograd.Function):
     """Makes a second derivative an error."""
 
+    @classmethod
+    def of(cls, backward: Operator, arguments: tuple[object, ...]) -> Any:
+        """Gradients are enabled in a backward under create_graph=True."""
+        return cls.apply(backward, *arguments) if torch.is_grad_enabled() else backward(*arguments)
+
     @staticmethod
-    def forward(_ctx: Any, *arguments: object) -> Any:
-        return _backward(*arguments)
+    def forward(_ctx: Any, backward: Operator, *arguments: object) -> Any:
+        return backward(*arguments)
 
     @staticmethod
     def backward(_ctx: Any, *_gradients: Tensor) -> NoReturn:
@@ -105,9 +123,8 @@ class IndexerLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, d_scores = ctx.saved_tensors
-        # Gradients are enabled here under create_graph=True.
-        backward = IndexerLossGradients.apply if torch.is_grad_enabled() else _backward
-        gradients = backward(*tensors, ctx.scale, d_scores, d_loss.expand(d_scores.shape[0]))
+        arguments = (*tensors, ctx.scale, d_scores, d_loss.expand(d_scores.shape[0]))
+        gradients = IndexerLossGradients.of(_backward, arguments)
         return None, *gradients, None, None, None, None, None
 
 

@@ -29,14 +29,11 @@ def _select(
     return indexer, _layers.select(indexer, ranges).indices if indices is None else indices
 
 
-def _own_share(
-    split: Split, indexer: Indexer | None, layer: Callable[[Indexer | None], LayerOutput]
-) -> LayerOutput:
-    """Runs a layer with the loss's mean taken over the whole pack."""
+def _own_share(split: Split, indexer: Indexer | None) -> Indexer | None:
+    """Takes the loss's mean over the whole pack."""
     if indexer is None or indexer.reduction != "mean":
-        return layer(indexer)
-    out, loss, indices = layer(indexer._replace(reduction="sum"))
-    return LayerOutput(out, None if loss is None else loss / max(split.queries, 1), indices)
+        return indexer
+    return indexer._replace(reduction=max(split.queries, 1))
 
 
 def dsa_attention(
@@ -60,7 +57,7 @@ def dsa_attention(
     pool = _started("kv", kv, split.gather, split.tokens.gather)
     indexer, indices = _select(indexer, keys, indices, split.ranges, split.longest)
     layer = partial(_layers.dsa_attention, q, pool.wait(), indices=indices, ranges=split.ranges)
-    return _own_share(split, indexer, partial(layer, scale=scale, sink=sink, d_v=d_v))
+    return layer(_own_share(split, indexer), scale=scale, sink=sink, d_v=d_v)
 
 
 def compress(split: Split, values: Tensor, gates: Tensor, bias: Tensor, *, overlap: bool = False) -> Tensor:
@@ -111,4 +108,4 @@ def compressed_attention(
         pool, ranges = far.wait(), layout.ranges
     layer = partial(_layers.compressed_attention, q, near.wait(), pool, window=window, indices=indices)
     layer = partial(layer, ranges=ranges, window_ranges=window_ranges, scale=scale, sink=sink, d_v=d_v)
-    return _own_share(split, indexer, layer)
+    return layer(_own_share(split, indexer))

@@ -1,6 +1,7 @@
 """The batched and packed forwards of Megatron's V4 attention. Its own modules still make the entries."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from ... import Indexer, KeyRanges, LayerOutput, compressed_attention, key_ranges
 from ...parallel._exchange import Gather, Pending
 from .._hooks import hook_or_disable, require
-from ._common import VARIANTS, WANTED, by_position, by_sample
+from ._common import VARIANTS, WANTED, LateLoss, by_position, by_sample
 
 _MODULE = f"{VARIANTS}.csa"
 
@@ -65,19 +66,38 @@ def _indexer(layer: Any, longest: int, q: Tensor, k: Tensor, weights: Tensor) ->
 
 
 def _finish(
-    layer: Any, result: LayerOutput, indexer: Indexer | None, rows: Tensor | int, rope: Any, group: Any
+    layer: Any,
+    attend: Callable[[Indexer | None], LayerOutput],
+    indexer: Indexer | None,
+    rows: Tensor | int,
+    rope: Any,
+    group: Any,
 ) -> Tensor:
-    """Rotates the [T, H, D] output if that is asked for, and ties the loss to it as Megatron does."""
+    """Attends, rotates the [T, H, D] output if asked to, and ties the loss to it as Megatron does."""
     csa, config = _csa(), layer.config
-    out: Tensor = result.out if rope is None else _RotateOutput.apply(result.out, rope)
-    if result.loss is not None:
-        loss = result.loss * config.dsa_indexer_loss_coeff / (1 if config.calculate_per_token_loss else rows)
+
+    def scaled(total: Tensor) -> Any:
+        return total * config.dsa_indexer_loss_coeff / (1 if config.calculate_per_token_loss else rows)
+
+    def log(total: Tensor) -> None:
         csa.DSAIndexerLossLoggingHelper.save_loss_to_tracker(
-            loss=loss,
+            loss=scaled(total),
             layer_number=layer.layer_number,
             num_layers=config.num_layers + (config.mtp_num_layers or 0),
             reduce_group=group,
         )
+
+    if late := LateLoss.of(indexer):
+        out, loss = late.stand_in(attend(late.indexer).out)
+        late.logs.append(log)
+        total: Tensor | None = loss
+    else:
+        out, total, _ = attend(indexer)
+        if total is not None:
+            log(total)
+    out = out if rope is None else _RotateOutput.apply(out, rope)
+    if total is not None:
+        loss = scaled(total)
     elif indexer is not None and _trains(layer):
         # Megatron's data parallelism waits for a gradient from every parameter.
         loss = torch.stack([tensor[:0].sum().float() for tensor in indexer[:3]]).sum()
@@ -100,11 +120,11 @@ def _forward_batched(
             indexer = _indexer(
                 layer, length, *map(by_sample, layer.indexer.forward_before_topk(x.detach(), qr.detach()))
             )
-    result = compressed_attention(
+    by_samples = partial(
+        compressed_attention,
         by_sample(query),
         by_sample(key.squeeze(2)),
         entries,
-        indexer,
         window=layer.window_size,
         ranges=ranges,
         window_ranges=key_ranges(length * batch, seqlen_q=length, device=x.device),
@@ -112,8 +132,12 @@ def _forward_batched(
         sink=layer.attn_sink.float(),
         d_v=query.shape[-1],
     )
-    result = result._replace(out=by_position(result.out, query).flatten(0, 1))
-    return _finish(layer, result, indexer, length * batch, out_rope, None).reshape(length, batch, -1)
+
+    def attend(indexer: Indexer | None) -> LayerOutput:
+        result = by_samples(indexer)
+        return result._replace(out=by_position(result.out, query).flatten(0, 1))
+
+    return _finish(layer, attend, indexer, length * batch, out_rope, None).reshape(length, batch, -1)
 
 
 def _packed_queries(layer: Any, x: Tensor, qr: Tensor, bounds: Tensor, first: int, longest: int) -> Any:
@@ -176,11 +200,11 @@ def _forward_packed(
             q, weights = _packed_queries(layer, x, qr, bounds, first, longest)
             indexer = _indexer(layer, longest, q, keys.wait(widen=_has_loss(layer)), weights)
         entries = pending.wait()
-    result = compressed_attention(
+    attend = partial(
+        compressed_attention,
         query,
         kv,
         entries,
-        indexer,
         window=layer.window_size,
         ranges=ranges,
         window_ranges=window_ranges,
@@ -188,7 +212,7 @@ def _forward_packed(
         sink=layer.attn_sink.float(),
         d_v=query.shape[-1],
     )
-    return _finish(layer, result, indexer, rows, out_rope, group).reshape(len(query), 1, -1)
+    return _finish(layer, attend, indexer, rows, out_rope, group).reshape(len(query), 1, -1)
 
 
 def _hook(module: ModuleType) -> None:

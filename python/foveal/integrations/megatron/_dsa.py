@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ... import Indexer, KeyRanges, dsa_attention, sparse_attention
 from .._hooks import require
-from ._common import VARIANTS, WANTED, by_position, by_sample
+from ._common import VARIANTS, WANTED, LateLoss, by_position, by_sample
 
 # Set while a layer runs whose ids later layers reuse. It receives them.
 _shared_ids: ContextVar[list[Tensor] | None] = ContextVar("shared_ids", default=None)
+
+_LATE = "_foveal_late_loss"  # an attribute of a stand-in
 
 
 def _first_keys(key: Tensor) -> Tensor:
@@ -76,10 +78,11 @@ def run_fused_dsa_attention(
         group=heads_group,
         max_keys=len(key),
     )
+    late = LateLoss.of(indexer)
     out, loss, ids = dsa_attention(
         by_sample(query),
         by_sample(key.squeeze(2)),
-        indexer,
+        indexer if late is None else late.indexer,
         ranges=KeyRanges(starts.flatten(), ends.flatten()),
         scale=softmax_scale,
         d_v=up_v_weight.shape[2],
@@ -87,8 +90,13 @@ def run_fused_dsa_attention(
     if (shared := _shared_ids.get()) is not None:
         assert ids is not None
         shared.append(_moved(ids.unflatten(0, starts.shape), -firsts))
+    if late is not None:
+        out, loss = late.stand_in(out)
     if loss is not None:
-        loss = loss * loss_coeff / (1 if calculate_per_token_loss else rows)
+        rows = 1 if calculate_per_token_loss else rows
+        loss = loss * loss_coeff / rows
+        if late is not None:
+            vars(loss)[_LATE] = (late.logs, rows, loss_coeff)
     return torch.einsum("sbhc,hdc->sbhd", by_position(out, query), up_v_weight).flatten(2), loss
 
 
@@ -143,6 +151,27 @@ def _sharing_ids(forward: Callable[..., Tensor], kernels: Any) -> Callable[..., 
     return run
 
 
+def _logging_late(save: Callable[..., None]) -> Callable[..., None]:
+    """Megatron logs a loss at once. For a stand-in, the same call is made when the value comes."""
+
+    @wraps(save)
+    def save_or_wait(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if _LATE not in vars(loss):
+            save(loss, *args, **kwargs)
+            return
+        logs, rows, coefficient = vars(loss).pop(_LATE)
+
+        with_raw = kwargs.pop("raw_loss", None) is not None
+
+        def log(total: Tensor) -> None:
+            raw = {"raw_loss": total / rows} if with_raw else {}
+            save(total * coefficient / rows, *args, **kwargs, **raw)
+
+        logs.append(log)
+
+    return save_or_wait
+
+
 @cache
 def replace_cudnn_backend() -> None:
     """Makes dsa_kernel_backend="cudnn" mean this module."""
@@ -155,11 +184,14 @@ def replace_cudnn_backend() -> None:
         "run_fused_dsa_attention:varlen_starts,query_valid_rows,pg_collection",
         "run_fused_absorbed_sparse_attention:topk_length",
     )
-    layer = require(
+    dsa = require(
         f"{VARIANTS}.dsa",
         WANTED,
         "DSAttention.forward:attention_mask,packed_seq_params",
         "DSAttention._get_index_share_topk_holder",
-    ).DSAttention
+        "DSAIndexerLossLoggingHelper.save_loss_to_tracker:loss",
+    )
+    layer, helper = dsa.DSAttention, dsa.DSAIndexerLossLoggingHelper
+    helper.save_loss_to_tracker = staticmethod(_logging_late(helper.save_loss_to_tracker))
     kernels._BACKEND_MODULE_NAME_BY_BACKEND["cudnn"] = __name__
     layer.forward = _sharing_ids(layer.forward, kernels)
