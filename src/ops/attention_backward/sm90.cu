@@ -4,17 +4,16 @@
  * that neighbours have in common is added to once (sm90_lists.cuh). Tokens of 32 heads or fewer share a block
  * for that. Otherwise two thread blocks are partners in a cluster, and sum such keys' rows between them.
  *
- * Warps     0-1   load q, dout, tiles of 64 keys and, after a row's last tile, its out     sm90_loads.cuh
+ * Warps     0-1   load q, dout, tiles of 64 keys and, at both ends of a row, its out       sm90_loads.cuh
  *           2     reads the ids, orders each tile, and keeps pace                          sm90_orders.cuh
- *           3     asks L2 for keys and sums                                                sm90_prefetch.cuh
- *           4-7   p and ds; dq's columns 0-255, and past d_v                               sm90_scores.cuh
+ *           3     asks L2 for the keys' sums                                               sm90_prefetch.cuh
+ *           4-7   p, ds and the mass; columns 0-255 of dq, and those past d_v              sm90_scores.cuh
  *           8-11  the tile's rows of dkv; columns 256-511 of dq                            sm90_keys.cuh
  *           12-15 only with repeatable sums: add those rows                                sm90_adders.cuh
  * Shared    q 72 KiB, dout 64 KiB, one tile and then its p 72 KiB, its ds 8 KiB, and strips 8 KiB
  * Barriers  order.pipe       2 -> 0-1; freed by 8-11
  *           PREFETCH         2 <-> 3
- *           heads            0-1 -> 4-11; freed by 8-11
- *           first_part_read  8-11 -> 0-1: the next row may take the first columns of q and dout
+ *           heads            0-1 -> 4-7; freed by 8-11
  *           part             0-1 -> 4-7, who free both; 8-11 free the second too, and ds and p with it.
  *                            They wait for it only when it holds out
  *           AMONG_SCORES     4-7, before p takes the last panel, and for a vote
@@ -58,8 +57,7 @@ attention_backward_sm90(FV_PARAMS(backward_params) p) {
     if (is_idle(&p)) return;
     backward_shared *sh = (backward_shared *)(REPEATABLE ? fv_fixed_shared_memory() : fv_operand_memory());
     if (threadIdx.x == 0) {
-        fv_pipe_init_threads(&sh->heads, 1, FV_WARPGROUP);
-        fv_mbarrier_init(fv_shared_address(&sh->first_part_read), FV_WARPGROUP);
+        for (fv_pipe &heads : sh->heads) fv_pipe_init_threads(&heads, 1, FV_WARPGROUP);
         fv_pipe_init_threads(&sh->part[0], LOADERS + 1, FV_WARPGROUP);
         fv_pipe_init_threads(&sh->part[1], LOADERS + 1, 2 * FV_WARPGROUP);
         for (tile_order &order : sh->order) {
@@ -145,6 +143,8 @@ static fv_status run(const void *args, const fv_call *call) {
     fv_arena arena = {call->work, 0};
     backward_plan p = plan(a, &call->device, &arena);
     fv_gradient_sums *sums = &p.single.sums;
+    FV_TRY(p.single.mass ? fv_gpu_zero(p.single.mass, fv_element_count(&a->mass) * sizeof(float), call)
+                         : fv_mass_from_lse(a, call));
     for (int round = 0; round < sums->keys.rounds; round++) {
         FV_TRY(fv_start_gradient_round(a, sums, round, call));
         FV_TRY(fv_gpu_zero(p.cleared, p.cleared_bytes, call));
@@ -156,7 +156,6 @@ static fv_status run(const void *args, const fv_call *call) {
         }
         FV_TRY(add_rows(&p.single, call));
     }
-    FV_TRY(fv_mass_from_lse(a, call));
     return fv_finish_gradient_sums(a, sums, a->deterministic ? FV_PLAIN_ORDER : FLOAT_ORDER, call);
 }
 

@@ -67,7 +67,7 @@ FV_DEVICE void add_fixed_tile(const backward_params *params, backward_shared *sh
                               const key_lane &lane, const key_weights &weights,
                               float (&dq)[PART_PANELS * 32]) {
     constexpr int STRIPS = D / STRIP_COLUMNS;
-    uint32_t first_key = lane.chunk / 512 * 16 + lane.chunk / 64 % 8;
+    uint32_t first_key = first_key_of(lane);
     const key_scale scales[2] = {read_scale(order->scales[first_key]),
                                  read_scale(order->scales[first_key + 8])};
     uint32_t large[2] = {};

@@ -9,11 +9,6 @@
 /* Where that puts each pair of columns; see fv_finish_key_sums. */
 #define FLOAT_ORDER 0xfdb9eca875316420ull
 
-FV_DEVICE void place_float_lane(key_lane *lane, float *sums) {
-    lane->sums = sums + fv_kept(fv_lane() % 8 * 4);
-    lane->first_key = fv_kept(fv_fragment_row(0) & ~1);
-}
-
 FV_DEVICE void add_float_strip(float *const (&rows)[4], int column, const float (&d)[16], bool odd,
                                bool live) {
     float lines[4][4];
@@ -35,10 +30,11 @@ FV_DEVICE void add_float_tile(const backward_params *params, backward_shared *sh
                               const key_lane &lane, const key_weights &weights,
                               float (&dq)[PART_PANELS * 32]) {
     constexpr int STRIPS = D / STRIP_COLUMNS;
-    float *rows[4];
+    float *rows[4], *sums = params->sums.keys.rows + lane.chunk / FV_CHUNK_BYTES % 8 * 4;
 #pragma unroll
     for (int n = 0; n < 4; n++)
-        rows[n] = row_of_sums<D, NARROW>(params, lane.sums, order->keys[lane.first_key + n / 2 * 8 + n % 2]);
+        rows[n] =
+            row_of_sums<D, NARROW>(params, sums, order->keys[(first_key_of(lane) & ~1) + n / 2 * 8 + n % 2]);
     fv_pipe_release(&order->pipe);
 
     /* dq's product goes behind the first two strips, so that there are adds to make meanwhile. */

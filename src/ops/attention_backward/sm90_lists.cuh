@@ -22,17 +22,17 @@ FV_RULE int lists_together(const backward_params *p) { return partners_split_tok
 
 FV_RULE int members_of(const backward_params *p) { return tokens_per_block(p) * lists_together(p); }
 
+static inline int64_t entry_bytes(const backward_params *p) {
+    return sizeof(int32_t) + (p->mass ? sizeof(uint16_t) : 0);
+}
+
 /* A token's last block has the fewest heads. */
 static inline bool can_list(const backward_params *p) {
     const fv_attention_inputs *in = &p->a.in;
-    int64_t room = ((in->q.shape[1] - 1) % FV_TILE_ROWS + 1) * in->q.shape[2] / 2;
-    return fv_round_up(fv_most_slots(in), FV_TILE_ROWS) <= room &&
+    int64_t room = ((in->q.shape[1] - 1) % FV_TILE_ROWS + 1) * in->q.shape[2] * 2;
+    return p->list_room * entry_bytes(p) <= room &&
            members_of(p) * places_for(fv_most_slots(in)) <= MOST_SORTED &&
            fv_key_count(in) <= INT32_MAX >> ENTRY_SHIFT;
-}
-
-FV_DEVICE int32_t *list_of(const backward_params *p, int32_t index) {
-    return (int32_t *)fv_head_rows(&p->a.dq, band_at(p, index, 0));
 }
 
 /* Judges two ascending rows by a sample of the first one's `slots`. Keys that are listed apart stray from the
@@ -86,6 +86,7 @@ FV_DEVICE int32_t spread(int32_t n, int32_t tiles, int32_t others, bool wins_tie
 /* The sorted places. A warp takes a stretch of them. */
 struct place_stretch {
     const uint32_t *places;
+    const uint16_t *slots; /* that they came from, or NULL */
     int count, members, lists;
     int first, end; /* the lane's first, and the warp's end */
 };
@@ -122,8 +123,9 @@ FV_DEVICE void count_entries(pool_counts (&pools)[2], const fv_attention_inputs 
     }
 }
 
-FV_DEVICE void write_entries(int32_t *const (&to)[2], const fv_attention_inputs *in, const place_stretch &s,
+FV_DEVICE void write_entries(int32_t *const (&to)[2], const backward_params *p, const place_stretch &s,
                              bool of_window, const pool_counts &pool, int32_t shared_tiles) {
+    const fv_attention_inputs *in = &p->a.in;
     entry_counts seen = pool.before;
     for (int at = s.first; pool.any_own && at < s.end; at += 32) {
         int32_t entry = entry_at(s.places, s.count, at, s.members);
@@ -143,7 +145,10 @@ FV_DEVICE void write_entries(int32_t *const (&to)[2], const fv_attention_inputs 
             if (kind != list && kind != OF_BOTH) continue;
             int32_t tiles = tiles_in(pool.all, list), alike = shared ? shared_tiles : tiles - shared_tiles;
             int32_t n = shared ? rank.of[OF_BOTH] : rank.of[list] + max(spare, 0);
-            to[list][spread(n, alike, tiles - alike, shared)] = entry;
+            n = spread(n, alike, tiles - alike, shared);
+            to[list][n] = entry;
+            if (s.slots && !of_window)
+                ((uint16_t *)(to[list] + p->list_room))[n] = s.slots[at + (kind == OF_BOTH ? list : 0)];
         }
     }
 }
@@ -163,13 +168,13 @@ FV_DEVICE void write_lists(const backward_params *p, int32_t index, const place_
     for (const pool_counts &pool : pools) alike &= tiles_in(pool.all, 0) == tiles_in(pool.all, 1);
 #pragma unroll
     for (int pool = 0; pool < 2; pool++) {
-        write_entries(to, &p->a.in, s, pool, pools[pool], alike ? shared_tiles_of(pools[pool].all) : 0);
+        write_entries(to, p, s, pool, pools[pool], alike ? shared_tiles_of(pools[pool].all) : 0);
         for (int list = 0; list < 2; list++) to[list] += FV_TILE_ROWS * tiles_in(pools[pool].all, list);
     }
 }
 
 static inline size_t list_shared_bytes(const backward_params *p) {
-    return members_of(p) * places_for(fv_most_slots(&p->a.in)) * sizeof(uint32_t) +
+    return members_of(p) * places_for(fv_most_slots(&p->a.in)) * entry_bytes(p) +
            sizeof(entry_counts[2][LIST_WARPS]);
 }
 
@@ -194,10 +199,17 @@ FV_KERNEL(LIST_THREADS, 6) list_keys(FV_PARAMS(backward_params) p) {
         return;
     }
 
-    sort_places(places, count, descents ? 1 : stride);
+    auto by_warp = (entry_counts(*)[LIST_WARPS])(places + count);
+    uint16_t *origins = p.mass ? (uint16_t *)(by_warp + 2) : NULL;
+    if (origins) {
+        for (int at = (int)threadIdx.x; at < count; at += LIST_THREADS)
+            origins[at] = (uint16_t)(at & (stride - 1));
+        __syncthreads();
+    }
+    sort_places(places, origins, count, descents ? 1 : stride);
     int stretch = count / LIST_WARPS, first = (int)threadIdx.x / 32 * stretch;
-    place_stretch sorted = {places, count, members, lists, first + fv_lane(), first + stretch};
+    place_stretch sorted = {places, origins, count, members, lists, first + fv_lane(), first + stretch};
     pool_counts pools[2];
-    count_entries(pools, in, sorted, (entry_counts(*)[LIST_WARPS])(places + count));
+    count_entries(pools, in, sorted, by_warp);
     write_lists(&p, index, sorted, pools);
 }

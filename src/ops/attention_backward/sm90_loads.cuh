@@ -55,81 +55,77 @@ FV_DEVICE void send_keys(const backward_params *p, backward_shared *sh, const ti
     if (thread == 0) fv_arrive(&sh->part[PART].full);
 }
 
-/* For one thread. Heads that the block lacks become zeros. Bulk copies leave the memory queue to the warps
- * that end the last row and start the next. */
-template <bool NARROW = false>
-FV_DEVICE void load_heads(const backward_params *p, const fv_heads_map *map, int32_t index, char *to,
-                          int first, int end, fv_pipe *pipe) {
-    fv_head_block start = band_start(p, index, 0);
-#pragma unroll 1
-    for (int panel = first; panel < end; panel++)
-        fv_stack_load(fv_shared_address(to) + panel * FV_PANEL_BYTES, map,
-                      {start.token, start.first, 2 * panel_start<NARROW>(p, panel)},
-                      fv_shared_address(&pipe->full), fv_cache_policy(true));
+/* For one thread. Heads that the block lacks become zeros. Bulk copies leave the memory queue to the other
+ * warps: plain loads from device memory would hold it up for thousands of cycles. So would asking L2 for all
+ * of this ahead. */
+FV_DEVICE void load_panel(const fv_heads_map *map, fv_head_block start, int column, const char *to,
+                          fv_pipe *pipe, bool once) {
+    fv_stack_load(fv_shared_address(to), map, {start.token, start.first, 2 * column},
+                  fv_shared_address(&pipe->full), fv_cache_policy(once));
 }
 
-template <int PART, int D, bool NARROW>
-FV_DEVICE void send_q_and_dout(const backward_params *p, backward_shared *sh, int32_t index) {
-    if (FV_THREAD == 0) {
-        if (PART == 0)
-            fv_mbarrier_arrive_expect(fv_shared_address(&sh->heads.full),
-                                      FV_TILE_ROWS * (D + FV_VALUE_DIM) * 2);
-        int first = PART * PART_PANELS, end = first + PART_PANELS;
-        load_heads(p, &p->dout_map, index, sh->dout, first, end, &sh->heads);
-        load_heads<NARROW>(p, &p->q_map, index, sh->q, first, PART ? D / FV_PANEL_COLUMNS : end, &sh->heads);
+/* A part of q and dout, once the key warps have left it in the sweep before. */
+template <int D, bool NARROW>
+FV_DEVICE void send_heads(const backward_params *p, backward_shared *sh, int32_t index, int part,
+                          uint32_t sweeps, bool mending) {
+    fv_pipe *pipe = &sh->heads[part];
+    fv_pipe_reserve(pipe, sweeps);
+    if (!mending && FV_THREAD == 0) {
+        int first = head_part_start(part), end = min(head_part_start(part + 1), D / FV_PANEL_COLUMNS);
+        fv_mbarrier_arrive_expect(fv_shared_address(&pipe->full),
+                                  (end + min(end, (int)FV_VALUE_PANELS) - 2 * first) * FV_PANEL_BYTES);
+        fv_head_block start = band_start(p, index, 0);
+#pragma unroll 1
+        for (int panel = first; panel < end; panel++) {
+            int column = panel_start<NARROW>(p, panel);
+            if (panel < FV_VALUE_PANELS)
+                load_panel(&p->dout_map, start, column, sh->dout + panel * FV_PANEL_BYTES, pipe, true);
+            load_panel(&p->q_map, start, column, sh->q + panel * FV_PANEL_BYTES, pipe, true);
+        }
     }
     __syncwarp();
 }
 
-FV_DEVICE void send_out(const backward_params *p, backward_shared *sh, int32_t index, uint32_t use) {
+/* Half of out's columns, into a part of the tile. */
+FV_DEVICE void send_out(const backward_params *p, backward_shared *sh, int32_t index, int half, int part,
+                        uint32_t use, bool once) {
+    fv_pipe *pipe = &sh->part[part];
+    fv_pipe_reserve(pipe, use);
+    fv_arrive(&pipe->full);
+    if (FV_THREAD == 0) {
+        fv_mbarrier_arrive_expect(fv_shared_address(&pipe->full), PART_PANELS * FV_PANEL_BYTES);
+        fv_head_block start = band_start(p, index, 0);
 #pragma unroll 1
-    for (int part = 0; part < PARTS; part++) {
-        fv_pipe *pipe = &sh->part[part];
-        fv_pipe_reserve(pipe, use);
-        fv_arrive(&pipe->full);
-        if (FV_THREAD == 0) {
-            fv_mbarrier_arrive_expect(fv_shared_address(&pipe->full), PART_PANELS * FV_PANEL_BYTES);
-            load_heads(p, &p->out_map, index, sh->kv, part * PART_PANELS, (part + 1) * PART_PANELS, pipe);
-        }
-        __syncwarp();
+        for (int n = 0; n < PART_PANELS; n++)
+            load_panel(&p->out_map, start, (half * PART_PANELS + n) * FV_PANEL_COLUMNS,
+                       sh->kv + (part * PART_PANELS + n) * FV_PANEL_BYTES, pipe, once);
     }
+    __syncwarp();
 }
 
-/* Asks L2 for what ends one row and starts the next. */
-FV_DEVICE void prefetch_rows(const backward_params *p, int32_t index, int32_t next) {
-#pragma unroll 1
-    for (int n = 0; n < (next == FV_NO_BLOCK ? 1 : 4); n++) {
-        const fv_tensor *t = n < 2 ? &p->a.out : n == 2 ? &p->a.dout : &p->a.in.q;
-        uint32_t thread = fv_kept(threadIdx.x);
-        fv_prefetch_heads(t, band_at(p, n ? next : index, (int)(thread / BAND_ROWS)),
-                          (int)(thread % BAND_ROWS));
-    }
-}
-
+/* Between rows, copies start in the order in which their buffers come free. The first part takes both halves
+ * of the next row's out, so `use` keeps the right parity for it. */
 template <int D, bool NARROW>
 FV_DEVICE void run_loads(const backward_params *p, backward_shared *sh) {
     uint32_t tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
         for (bool mending = false;; mending = true) {
-            fv_mbarrier_wait(fv_shared_address(&sh->first_part_read), ~sweeps & 1);
-            if (!mending) send_q_and_dout<0, D, NARROW>(p, sh, index);
-            bool begun = false;
+#pragma unroll 1
+            for (int part = 0; part < HEAD_PARTS; part++) {
+                if (part < PARTS && !mending) send_out(p, sh, index, part, 0, tiles + sweeps + part, false);
+                send_heads<D, NARROW>(p, sh, index, part, sweeps, mending);
+            }
             do {
                 tile_order *order = &sh->order[tiles % 2];
                 fv_pipe_await(&order->pipe, tiles / 2);
                 next = fv_uniform(order->next);
                 send_keys<0, D, NARROW>(p, sh, order, tiles + sweeps);
-                if (!begun) {
-                    /* The key warps free these after every sweep, just before the tile's second part. */
-                    fv_pipe_reserve(&sh->heads, sweeps);
-                    if (!mending) send_q_and_dout<1, D, NARROW>(p, sh, index);
-                }
                 send_keys<1, D, NARROW>(p, sh, order, tiles + sweeps);
-                tiles++, begun = true;
+                tiles++;
             } while (next == FV_SAME_BLOCK);
-            if (!mending) prefetch_rows(p, index, next);
             /* A second sweep is rare, so out does not wait to hear of one. */
-            send_out(p, sh, index, tiles + sweeps);
+#pragma unroll 1
+            for (int part = 0; part < PARTS; part++) send_out(p, sh, index, part, part, tiles + sweeps, true);
             if (!must_mend(p, sh, sweeps++, mending)) break;
         }
     }

@@ -23,6 +23,15 @@ FV_RULE int64_t places_for(int64_t slots) {
     return places;
 }
 
+/* A list lies in its block's rows of dq. With the mass, each entry's slot follows it. */
+FV_DEVICE int32_t *list_of(const backward_params *p, int32_t index) {
+    return (int32_t *)fv_head_rows(&p->a.dq, band_at(p, index, 0));
+}
+
+FV_DEVICE uint16_t *slots_of_list(const backward_params *p, int32_t index) {
+    return (uint16_t *)(list_of(p, index) + p->list_room);
+}
+
 FV_DEVICE fv_row_slots member_slots(const fv_attention_inputs *in, int32_t token) {
     return token < in->q.shape[0] ? fv_slots_of(in, token) : fv_row_slots{};
 }
@@ -45,15 +54,19 @@ FV_DEVICE void read_member(uint32_t *places, int stride, const fv_attention_inpu
     }
 }
 
-/* A bitonic sort of places that already ascend in runs of `run`. */
-FV_DEVICE void sort_places(uint32_t *places, int count, int run) {
+/* A bitonic sort of places that already ascend in runs of `run`. Any `slots` move with them. */
+FV_DEVICE void sort_places(uint32_t *places, uint16_t *slots, int count, int run) {
     for (; run < count; run *= 2)
         for (int step = run; step; step /= 2) {
 #pragma unroll 4
             for (int pair = (int)threadIdx.x; pair < count / 2; pair += LIST_THREADS) {
                 int low = 2 * pair - (pair & (step - 1)), high = low ^ (step == run ? 2 * step - 1 : step);
                 uint32_t x = places[low], y = places[high];
-                if (x > y) places[low] = y, places[high] = x;
+                if (x <= y) continue;
+                places[low] = y, places[high] = x;
+                if (!slots) continue;
+                uint16_t slot = slots[low];
+                slots[low] = slots[high], slots[high] = slot;
             }
             __syncthreads();
         }

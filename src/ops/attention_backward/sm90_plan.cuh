@@ -38,6 +38,7 @@ static backward_plan plan(const fv_attention_backward_args *a, const fv_device *
     int64_t heads = a->in.q.shape[1];
     fv_arena_take(arena, SPARE_ROWS * a->in.q.shape[2] * sizeof(float)); /* the sums come next */
     backward_params p = {{}, {}, {}, *a, fv_take_gradient_sums(arena, a, 2 * fv_blocks_per_token(heads))};
+    p.list_room = (int32_t)fv_min(fv_round_up(fv_most_slots(&a->in), FV_TILE_ROWS), MOST_SORTED);
     if (a->deterministic)
         p.large_pairs = (uint32_t *)fv_arena_take(arena, device->processors * a->in.q.shape[2] *
                                                              sizeof(uint16_t[FV_TILE_ROWS]));
@@ -46,19 +47,23 @@ static backward_plan plan(const fv_attention_backward_args *a, const fv_device *
     /* Smaller sums stay in L2 beside kv, in whatever order they are added to. */
     if (p.sums.keys.elements * (int64_t)sizeof(float) > device->cache_bytes / 2)
         p.laps = (int32_t *)fv_arena_take(arena, fv_key_count(&a->in) * (int64_t)sizeof(int32_t));
-    backward_plan plan = {
-        with_bands(p, heads > FV_TILE_ROWS ? 3 : 2, c, device), {}, c, arena->used - before};
+    backward_plan plan = {{}, {}, c, arena->used - before};
 
     backward_params *listed = NULL;
-    bool needs_order = p.laps && plan.single.pace.last && fv_present(&a->in.indices);
-    if ((needs_order || lists_together(&plan.single) > 1) && can_list(&plan.single)) listed = &plan.single;
     /* The most tokens to a block that leave each multiprocessor a few. */
     for (int band_shift = 1; band_shift >= 0 && heads <= BAND_ROWS << band_shift; band_shift--) {
         backward_params merged = with_bands(p, band_shift, c, device);
         if (merged.queue.end <= 4 * device->processors || !can_list(&merged)) break;
         plan.merged = merged, listed = &plan.merged;
-        plan.merged.nonfinite = plan.single.nonfinite = &c->nonfinite;
+        plan.merged.nonfinite = &c->nonfinite;
     }
+    /* A list of several tokens has no room for their slots. */
+    if (!listed && fv_present(&a->mass) && a->mass.shape[1] < LISTED_PLACE) p.mass = (float *)a->mass.data;
+    plan.single = with_bands(p, heads > FV_TILE_ROWS ? 3 : 2, c, device);
+    plan.single.nonfinite = plan.merged.nonfinite;
+    bool needs_order = p.laps && plan.single.pace.last && fv_present(&a->in.indices);
+    if (!listed && (needs_order || lists_together(&plan.single) > 1) && can_list(&plan.single))
+        listed = &plan.single;
     if (listed) listed->list_lengths = (int32_t *)fv_arena_take(arena, listed->queue.end * sizeof(int32_t));
     return plan;
 }

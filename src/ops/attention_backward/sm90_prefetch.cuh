@@ -1,4 +1,4 @@
-/* The warp that asks L2 for a tile's keys and their sums, before the loads and the adds come. See sm90.cu.
+/* The warp that asks L2 for the sums of a tile's keys, before the adds come. See sm90.cu.
  *
  * An add that misses L2 holds up all that follow it. Asking costs time too, so a key is asked for once in
  * each lap of the timetable, by the first thread block that meets it. How many keys are new sets the slack.
@@ -47,14 +47,14 @@ FV_DEVICE void run_prefetches(const backward_params *p, backward_shared *sh) {
         int32_t last[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            keys[i] = order->shared && i == own_rank(p) ? FV_DEAD : order->keys[fv_lane() + 32 * i];
+            keys[i] =
+                order->kind == SHARED_TILE && i == own_rank(p) ? FV_DEAD : order->keys[fv_lane() + 32 * i];
             last[i] = keys[i] < 0 ? lap : atomicExch(&p->laps[keys[i]], lap);
         }
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             gauge.fresh += __popc(__ballot_sync(~0u, last[i] != lap));
             if (last[i] == lap) continue;
-            fv_bulk_prefetch(fv_key_row(&p->a.in, keys[i]), columns * sizeof(uint16_t));
             fv_bulk_prefetch(p->sums.keys.rows + (int64_t)keys[i] * columns, columns * sizeof(float));
         }
         if (fv_lane() == 0) {

@@ -69,7 +69,8 @@ FV_DEVICE void finish_dq(const backward_params *p, backward_shared *sh, fv_head_
         lines[e / PANELS][e % PANELS] =
             *(const uint4 *)(sh->kv + panel(e % PANELS) * FV_PANEL_BYTES +
                              fv_swizzle(BAND_ROWS * fv_warp_in_group() + first + e / PANELS * 4, chunk));
-    for (int part = PART; part < PARTS; part++) fv_pipe_release(&sh->part[part]);
+    if (PART == 0) release_for_bulk_copy(&sh->part[0]);
+    fv_pipe_release(&sh->part[1]);
     int pitch = row_columns<D, NARROW>(p) / 8;
     uint4 *to = (uint4 *)fv_head_rows(&p->a.dq, band) + first * pitch + chunk;
 #pragma unroll

@@ -21,10 +21,17 @@ FV_DEVICE float dot_of(const quad_dot &dot) {
     return __shfl_sync(~0u, quad % 2 ? dot.d[0][1] + dot.d[1][3] : dot.d[0][0] + dot.d[1][2], quad / 2, 4);
 }
 
+/* A thread's c-th vector of the n-th of its two rows. */
+FV_DEVICE uint4 own_vector(const char *panels, int n, int c) {
+    return *(const uint4 *)(panels + c / 2 * FV_PANEL_BYTES +
+                            fv_swizzle(fv_fragment_row(n), c % 2 * 4 + fv_lane() % 4));
+}
+
 /* Finds delta = dout . out and the other terms, and adds to d_sink. A quad has its two rows of
  * a fragment, and its first two lanes finish one each. */
-template <int TYPE, bool NARROW>
-FV_DEVICE void find_terms(const backward_params *p, backward_shared *sh, fv_head_block band, int32_t blocks) {
+template <int TYPE>
+FV_DEVICE void find_terms(const backward_params *p, backward_shared *sh, fv_head_block band, int32_t blocks,
+                          uint32_t use) {
     constexpr int VECTORS = 2 * FV_VALUE_PANELS;
     const fv_attention_backward_args *a = &p->a;
     int i = fv_lane() % 2, head = fv_fragment_row(i),
@@ -34,29 +41,26 @@ FV_DEVICE void find_terms(const backward_params *p, backward_shared *sh, fv_head
     float sink = fv_load_float_or(&a->in.sink, present, -INFINITY);
     uint4 out[2][VECTORS];
 #pragma unroll
-    for (int n = 0; n < 2; n++) {
-        const uint4 *row = (const uint4 *)(fv_head_rows(&a->out, band) +
-                                           (uint64_t)present_row(band, fv_fragment_row(n) % BAND_ROWS) *
-                                               fv_head_bytes(&a->out));
+    for (int half = 0; half < PARTS; half++) {
+        fv_pipe_await(&sh->part[0], use + half);
 #pragma unroll
-        for (int c = 0; c < VECTORS; c++)
-            out[n][c] = panel_has<NARROW>(p, c / 2, (c % 2 * 4 + fv_lane() % 4) * 8)
-                            ? __ldg(row + 4 * c + fv_lane() % 4)
-                            : uint4{};
+        for (int e = 0; e < VECTORS; e++)
+            out[e % 2][half * VECTORS / 2 + e / 2] = own_vector(sh->kv, e % 2, e / 2);
+        release_for_bulk_copy(&sh->part[0]);
     }
     /* A head that the block lacks counts as an empty row. */
     lse = head % BAND_ROWS < band.count ? fv_inner_lse(lse) : -INFINITY;
     fv_shares shares = fv_softmax_shares(lse, sink);
     float offset = shares.keys > 0 ? lse * FV_LOG2_E - log2f(shares.keys) : INFINITY;
 
-    fv_pipe_await(&sh->heads, blocks);
     quad_dot dots[2] = {};
 #pragma unroll
     for (int e = 0; e < 2 * VECTORS; e++) {
         int n = e % 2, c = e / 2;
-        add_to_dot<TYPE>(&dots[n], out[n][c],
-                         *(const uint4 *)(sh->dout + c / 2 * FV_PANEL_BYTES +
-                                          fv_swizzle(fv_fragment_row(n), c % 2 * 4 + fv_lane() % 4)));
+#pragma unroll
+        for (int part = 0; part < HEAD_PARTS; part++)
+            if (e == 4 * head_part_start(part)) fv_pipe_await(&sh->heads[part], blocks);
+        add_to_dot<TYPE>(&dots[n], out[n][c], own_vector(sh->dout, n, c));
     }
     const float deltas[2] = {dot_of(dots[0]), dot_of(dots[1])};
     /* An empty row's dout may hold anything. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/ptx/math.cuh"
+#include "ops/attention_backward/sm90_mass.cuh"
 #include "ops/attention_backward/sm90_mend.cuh"
 #include "ops/attention_backward/sm90_row_end.cuh"
 #include "ops/attention_backward/sm90_row_start.cuh"
@@ -42,8 +43,9 @@ FV_DEVICE void add_to_mean(uint32_t (&mean)[16], float (&d)[32], const fv_fragme
 
 /* Returns the order's `next`. `place` is where a thread's part of ds goes. */
 template <int TYPE, int D, bool REPEATABLE>
-FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, uint32_t use, tile_order *order,
-                             uint32_t place, uint32_t thread, float boost, bool mending, score_sums *sums) {
+FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, int32_t index, uint32_t use,
+                             tile_order *order, uint32_t place, uint32_t thread, float boost, bool mending,
+                             score_sums *sums) {
     constexpr bool HAS_LAST = D > FV_VALUE_DIM;
     uint32_t tile = OPERAND(kv), p_place = place + P_OFFSET;
     const head_terms *terms = sh->terms + thread / 4 + thread / 32 * 8;
@@ -93,7 +95,7 @@ FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, uint
         __syncwarp();
         fv_store_fragment<false>(p_place, {});
     }
-    int32_t next = order->next;
+    int32_t next = order->next, own_place = place_for_mass(order, live, thread);
     fv_fence_async_shared();
     fv_arrive(&order->ready);
 
@@ -112,7 +114,11 @@ FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, uint
     fv_wgmma_wait<0>();
     fv_wgmma_pin(sums->dq);
     if constexpr (HAS_LAST) fv_wgmma_pin(sums->last.dq);
-    for (int part = 0; part < PARTS; part++) fv_pipe_release(&sh->part[part]);
+    fv_pipe_release(&sh->part[0]);
+    if (p->mass)
+        add_mass<TYPE>(p, sh, index, own_place, boost);
+    else
+        fv_pipe_release(&sh->part[1]);
     return fv_uniform(next);
 }
 
@@ -121,7 +127,7 @@ FV_DEVICE void run_scores(const backward_params *p, backward_shared *sh) {
     float boost = fv_boost(TYPE, &p->sums);
     uint32_t tiles = 0, sweeps = 0;
     for (int32_t index = (int32_t)blockIdx.x, blocks = 0; index != FV_NO_BLOCK; blocks++) {
-        find_terms<TYPE, NARROW>(p, sh, band_at(p, index, fv_warp_in_group()), blocks);
+        find_terms<TYPE>(p, sh, band_at(p, index, fv_warp_in_group()), blocks, tiles + sweeps);
 
         score_sums sums = {};
         int32_t next;
@@ -130,8 +136,8 @@ FV_DEVICE void run_scores(const backward_params *p, backward_shared *sh) {
                 fv_kept(fv_shared_address(sh->ds) + fv_fragment_offset<false>(fv_warp_in_group()));
             uint32_t thread = fv_kept(threadIdx.x % FV_WARPGROUP);
             do
-                next = score_tile<TYPE, D, REPEATABLE>(p, sh, tiles + sweeps, &sh->order[tiles % 2], place,
-                                                       thread, boost, mending, &sums),
+                next = score_tile<TYPE, D, REPEATABLE>(p, sh, index, tiles + sweeps, &sh->order[tiles % 2],
+                                                       place, thread, boost, mending, &sums),
                 tiles++;
             while (next == FV_SAME_BLOCK);
             end_sweep<TYPE, D>(sh, &sums.heads, boost, sweeps, mending);

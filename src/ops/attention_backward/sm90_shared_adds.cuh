@@ -71,7 +71,7 @@ FV_DEVICE void add_shared_tile(const backward_params *params, backward_shared *s
     constexpr int PANELS = D / FV_PANEL_COLUMNS;
     /* Taken anew, or every product's descriptor would be worked out ahead and spilled. */
     int rank = fv_uniform((int)(blockIdx.x % 2)), partner = 1 - rank;
-    uint32_t trades = earlier * PANELS, odd = lane.chunk / (4 * FV_CHUNK_BYTES) % 2;
+    uint32_t trades = earlier * PANELS;
     auto start = [&](float(&d)[16], int panel, int side) {
         if (panel < PANELS) start_strip<TYPE>(d, 2 * panel + side, weights, panel < FV_VALUE_PANELS);
     };
@@ -81,8 +81,9 @@ FV_DEVICE void add_shared_tile(const backward_params *params, backward_shared *s
     start_second_dq<TYPE, false>(dq);
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        rows[i] = row_of_sums<D, NARROW>(params, lane.sums + rank * STRIP_COLUMNS - odd * STRIP_COLUMNS / 2,
-                                         order->keys[lane.first_key + 8 * i + odd]);
+        rows[i] = row_of_sums<D, NARROW>(
+            params, params->sums.keys.rows + (rank * STRIP_COLUMNS + lane.chunk / FV_CHUNK_BYTES % 4 * 4),
+            order->keys[first_key_of(lane) + 8 * i]);
     fv_pipe_release(&order->pipe);
     fv_wgmma_wait<1>();
     fv_wgmma_pin(other);

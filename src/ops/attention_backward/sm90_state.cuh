@@ -16,12 +16,17 @@ enum {
     PARTS = 2,
     /* The score warps sum dq over a tile's first part and past the values, the key warps over the rest. */
     PART_PANELS = FV_VALUE_PANELS / PARTS,
+    HEAD_PARTS = 3,
     STAGING_GAP = 64, /* see sm90_adders.cuh */
     PREFETCH = 1,
     AMONG_SCORES,
     SLOT_FULL,
     SLOT_FREE = SLOT_FULL + 2
 };
+
+/* q and dout are replaced a part at a time, as the key warps leave it. The next row waits for the last part,
+ * so that is the smallest. */
+FV_RULE constexpr int head_part_start(int part) { return part == 0 ? 0 : part == 1 ? 4 : part == 2 ? 7 : 9; }
 
 /* Columns of dq in one product. Four warpgroups start with too few registers for ptxas to take 256. */
 template <bool REPEATABLE>
@@ -38,7 +43,9 @@ struct backward_params {
     pace_params pace;
     int32_t cluster;    /* 2 if the thread blocks have partners, or else 1 */
     int32_t band_shift; /* a token has 2 to this power bands */
+    int32_t list_room;  /* for the entries of a token */
     /* Each may be NULL. */
+    float *mass;           /* if this kernel makes it */
     int32_t *list_lengths; /* for each block; see sm90_lists.cuh */
     uint32_t *large_pairs; /* a tile's room for each thread block; see sm90_fixed_adds.cuh */
     int32_t *nonfinite;    /* see sm90_finite.cuh */
@@ -52,6 +59,12 @@ struct alignas(8) head_terms {
     float delta;  /* ds = p * (scale * dp - delta) */
 };
 
+/* As a place in a row: none that has a mass. Places in a list count from LISTED_PLACE. */
+enum { NO_MASS = -1, LISTED_PLACE = 1 << 30 };
+
+/* A tile is shared if the partner has the same one, and the two add it as one. */
+enum { OWN_TILE, SHARED_TILE, EMPTY_TILE, TILE_KINDS = 4 };
+
 /* A tile of the thread block, in slot n % 2 for its n-th. */
 struct alignas(16) tile_order {
     /* A test of each key would hold the adds up, and so would many adds to one row. So a dead slot names one
@@ -59,12 +72,13 @@ struct alignas(16) tile_order {
     int32_t keys[FV_TILE_ROWS];
     float scales[FV_TILE_ROWS]; /* of repeatable sums */
     uint64_t live, live_in[BANDS];
-    int32_t next;     /* FV_SAME_BLOCK, or after a row's last tile the next block or FV_NO_BLOCK */
+    int32_t next; /* FV_SAME_BLOCK, or after a row's last tile the next block or FV_NO_BLOCK */
+    int32_t kind;
     int32_t last_key; /* tells the pool */
     uint32_t nth;     /* of the row's tiles */
     int32_t lap;      /* of the timetable */
     float slack;      /* from the warp that prefetches; see sm90_pace.cuh */
-    int32_t shared;   /* whether the partner has the same tile, and the two add it as one */
+    int32_t first_place;
     fv_pipe pipe;
     uint64_t ready;
 };
@@ -79,8 +93,7 @@ struct backward_shared {
     float2 shares[FV_TILE_ROWS]; /* of the keys and of the sink */
     float residual[FV_TILE_ROWS];
     tile_order order[2];
-    fv_pipe heads, part[PARTS];
-    uint64_t first_part_read; /* of q and dout, in a sweep's last tile */
+    fv_pipe heads[HEAD_PARTS], part[PARTS];
     /* By turns: a second sweep of one tile can end before the key warps have seen the first end. */
     uint64_t swept[2];
     uint64_t traded[2];  /* see sm90_shared_adds.cuh */
@@ -95,6 +108,13 @@ static_assert(sizeof(backward_shared) <= 227 * 1024, "more shared memory than Ho
 
 /* A buffer's address for wgmma, which is a constant. */
 #define OPERAND(buffer) fv_operand_address(offsetof(backward_shared, buffer))
+
+/* After reads whose values are not used yet. They can wait in the memory queue for longer than the copy
+ * takes. */
+FV_DEVICE void release_for_bulk_copy(fv_pipe *pipe) {
+    fv_fence_async_shared();
+    fv_pipe_release(pipe);
+}
 
 FV_DEVICE int own_rank(const backward_params *p) { return (int)blockIdx.x & (p->cluster - 1); }
 

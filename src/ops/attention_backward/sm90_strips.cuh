@@ -15,10 +15,13 @@ struct key_lane {
     uint32_t weights; /* its part of ds */
     uint32_t chunk;   /* 16 bytes for each thread before it */
     bool ends_sweep;
-    /* Only with float32 sums. */
-    uint32_t first_key; /* of a tile's */
-    float *sums;        /* where it adds, in key 0 */
 };
+
+/* Of a thread's two keys in a tile. The other is 8 on. */
+FV_DEVICE uint32_t first_key_of(const key_lane &lane) {
+    uint32_t thread = lane.chunk / FV_CHUNK_BYTES;
+    return thread / 32 * BAND_ROWS + thread / 4 % 8;
+}
 
 /* The steps of p are left out past the values. `of_values` is a constant, as `strip` need not be. */
 template <int TYPE>
@@ -59,9 +62,13 @@ FV_DEVICE void leave_tile(float (&dq)[PART_PANELS * 32], backward_shared *sh) {
 template <int D, int STRIPS>
 FV_DEVICE void end_strip(const backward_params *params, backward_shared *sh, const key_lane &lane,
                          int strip) {
-    if ((strip + 1) * (D / STRIPS) == PART_PANELS * FV_PANEL_COLUMNS && lane.ends_sweep)
-        fv_arrive(&sh->first_part_read);
-    bool counts = strip + 1 == STRIPS / 3 || strip + 1 == 2 * STRIPS / 3 || strip + 1 == STRIPS;
+    bool counts = false;
+#pragma unroll
+    for (int part = 1; part < HEAD_PARTS; part++)
+        if ((strip + 1) * (D / STRIPS) == head_part_start(part) * FV_PANEL_COLUMNS && lane.ends_sweep)
+            fv_pipe_release(&sh->heads[part - 1]);
+#pragma unroll
+    for (int part = 1; part <= TILE_PARTS; part++) counts |= strip + 1 == part * STRIPS / TILE_PARTS;
     if (counts && lane.chunk < FV_CHUNK_BYTES)
         count_steps(&params->pace, TILE_STEPS / TILE_PARTS, lane.chunk);
 }
