@@ -32,20 +32,24 @@ static fv_status choose_impl(const fv_op *op, prepared *p) {
     const fv_device *device = &p->call.device;
     unsigned allowed;
     FV_TRY(fv_allowed_backends(&allowed));
-    char reasons[256] = "";
+    const char *refusals[FV_MAX_IMPLS] = {NULL};
     for (int i = 0; i < FV_MAX_IMPLS; i++) {
         const fv_impl *impl = op->impls[i];
         unsigned usable = impl ? impl->backends & device->backends & allowed : 0;
         if (!usable) continue;
-        const char *refusal = impl->refusal ? impl->refusal(&p->args, device) : NULL;
-        if (!refusal) {
+        refusals[i] = impl->refusal ? impl->refusal(&p->args, device) : NULL;
+        if (!refusals[i]) {
             p->impl = impl;
             p->plan.backend = fv_backend_name(usable);
             return FV_OK;
         }
+    }
+    char reasons[256] = "";
+    for (int i = 0; i < FV_MAX_IMPLS; i++) {
+        if (!refusals[i]) continue;
         size_t used = strlen(reasons);
         (void)snprintf(reasons + used, sizeof reasons - used, "%s%s %s", used ? "; " : "",
-                       fv_backend_name(usable), refusal);
+                       fv_backend_name(op->impls[i]->backends & device->backends & allowed), refusals[i]);
     }
     if (reasons[0]) return fv_fail(FV_UNSUPPORTED, "no back end takes this call: %s", reasons);
     if (device->backends && !(device->backends & allowed))

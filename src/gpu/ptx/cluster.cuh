@@ -9,7 +9,6 @@
 template <typename Params>
 static fv_status fv_launch_clusters(void (*kernel)(Params), int clusters, int cluster, int threads,
                                     size_t shared_bytes, const fv_call *call, const Params &params) {
-    FV_TRY(fv_allow_shared_memory((const void *)kernel, shared_bytes, call));
     cudaLaunchAttribute attributes[2] = {};
     attributes[0].id = cudaLaunchAttributeClusterDimension;
     attributes[0].val.clusterDim = {(unsigned)cluster, 1, 1};
@@ -21,8 +20,7 @@ static fv_status fv_launch_clusters(void (*kernel)(Params), int clusters, int cl
                                  (cudaStream_t)call->stream,
                                  attributes,
                                  2};
-    void *arguments[] = {(void *)&params};
-    return fv_cuda_status(cudaLaunchKernelExC(&config, (const void *)kernel, arguments));
+    return fv_launch_kernel((const void *)kernel, config, call, &params);
 }
 
 FV_DEVICE void fv_await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

@@ -14,30 +14,26 @@
 /* A kernel's parameter. Its address may be taken without a copy to local memory. */
 #define FV_PARAMS(type) const __grid_constant__ type
 
-/* Always to the same limit, so that two threads launching one kernel cannot lower it for each other. */
-static inline fv_status fv_allow_shared_memory(const void *kernel, size_t bytes, const fv_call *call) {
-    if (bytes <= 48 * 1024) return FV_OK;
-    return fv_cuda_status(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, call->device.shared_bytes));
-}
-
 /* Allowing shared memory takes a tenth of a launch's time, so a thread does not repeat it for the kernel that
  * it last launched from a file. That launch is tried again if it fails: the context may be a new one. */
-static inline fv_status fv_launch_kernel(const void *kernel, unsigned blocks, unsigned threads,
-                                         size_t shared_bytes, const fv_call *call, void **arguments) {
+static inline fv_status fv_launch_kernel(const void *kernel, const cudaLaunchConfig_t &config,
+                                         const fv_call *call, const void *params) {
     static thread_local struct {
         const void *kernel;
         int device;
         size_t shared_bytes;
     } last;
-    const cudaStream_t stream = (cudaStream_t)call->stream;
+    void *arguments[] = {(void *)params};
+    const size_t shared_bytes = config.dynamicSmemBytes;
     bool allowed =
         last.kernel == kernel && last.device == call->device.index && last.shared_bytes == shared_bytes;
-    if (allowed && cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream) == cudaSuccess)
-        return FV_OK;
-    FV_TRY(fv_allow_shared_memory(kernel, shared_bytes, call));
+    if (allowed && cudaLaunchKernelExC(&config, kernel, arguments) == cudaSuccess) return FV_OK;
+    /* Always to the same limit, so that two threads launching one kernel cannot lower it for each other. */
+    if (shared_bytes > 48 * 1024)
+        FV_TRY(fv_cuda_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                   call->device.shared_bytes)));
     last = {kernel, call->device.index, shared_bytes};
-    return fv_cuda_status(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream));
+    return fv_cuda_status(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 /* A grid of no blocks does nothing. */
@@ -46,9 +42,9 @@ static fv_status fv_launch(void (*kernel)(Params), int64_t blocks, int threads, 
                            const fv_call *call, const Params &params) {
     if (blocks == 0) return FV_OK;
     if (blocks > INT32_MAX) return fv_cuda_status(cudaErrorInvalidConfiguration);
-    void *arguments[] = {(void *)&params};
-    return fv_launch_kernel((const void *)kernel, (unsigned)blocks, (unsigned)threads, shared_bytes, call,
-                            arguments);
+    cudaLaunchConfig_t config = {dim3((unsigned)blocks), dim3((unsigned)threads), shared_bytes,
+                                 (cudaStream_t)call->stream};
+    return fv_launch_kernel((const void *)kernel, config, call, &params);
 }
 
 /* The block's shared memory, aligned to 1024 bytes. */

@@ -17,7 +17,7 @@ FV_DEVICE uint32_t fv_swizzle(int row, int chunk) {
 /* A wgmma operand that starts at `address`, in a row that is a multiple of 8. With k along the rows, a step
  * in k adds 32 bytes. Transposed, a step adds 16 rows, and an operand wider than 64 elements goes on in the
  * panels that follow, `panel_bytes` apart. */
-FV_DEVICE uint64_t fv_descriptor(uint32_t address, uint32_t panel_bytes = 0) {
+FV_RULE uint64_t fv_descriptor(uint32_t address, uint32_t panel_bytes = 0) {
     uint32_t low = (address & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16;
     uint32_t high = (8 * FV_PANEL_ROW_BYTES) >> 4 | 1u << 30;
     return (uint64_t)high << 32 | low;

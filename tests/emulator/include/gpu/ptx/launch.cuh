@@ -22,6 +22,8 @@ static fv_status fv_launch(void (*kernel)(Params), int64_t blocks, int threads, 
                        cluster, threads, shared_bytes, call->device, site);
 }
 
+constexpr uint32_t FV_RESERVED_SHARED = 1024;
+
 FV_DEVICE char *fv_shared_memory() { return emu::shared_memory(); }
 FV_DEVICE char *fv_fixed_shared_memory() { return emu::shared_memory(); }
 FV_DEVICE uint32_t fv_shared_address(const void *pointer, FV_SITE) {
