@@ -121,6 +121,14 @@ FV_DEVICE void fv_stream_start(fv_key_stream<DIM> *s) {
     if (fv_stream_lags(s)) fv_stream_meet();
 }
 
+/* From a dead tile, goes on to the last of its run, as far as the window of keys reaches. */
+template <int DIM>
+FV_DEVICE void fv_stream_leap(fv_key_stream<DIM> *s) {
+    int end = min(s->length, ((s->slot + FV_PADDED_ROWS) | (int)(s->layout->window - 1)) + 1);
+    while (s->slot + 2 * FV_PADDED_ROWS < end && !fv_live_slots(fv_stream_keys(s, s->slot + FV_PADDED_ROWS)))
+        s->slot += FV_PADDED_ROWS;
+}
+
 /* Moves to the next tile that has a live slot. A group that is not `busy` only helps to copy, until the row
  * ends. After it says false, a __syncthreads frees the stages. */
 template <int DIM>
@@ -135,6 +143,7 @@ FV_DEVICE bool fv_stream_next(fv_key_stream<DIM> *s, bool busy) {
             __syncthreads();
         }
         if (s->live && busy) return true;
+        if (!s->live) fv_stream_leap(s);
         fv_stream_plan(s);
         if (s->next_live) fv_copy_row<DIM>(s->copy);
         if (fv_stream_lags(s)) fv_stream_meet();
