@@ -75,6 +75,7 @@ class Library:
     def call(self, op, **fields):
         """Runs an operator. Returns a tensor for each field that is an Output."""
         outputs = [name for name, value in fields.items() if isinstance(value, Output)]
+        blank = [name for name in outputs if fields[name].initial is None]
         checks = {}
         for name, value in fields.items():
             if isinstance(value, torch.Tensor | Output):
@@ -91,6 +92,10 @@ class Library:
         ):
             # initcheck would report spare rows and bulk stores. Any other early read gives NaN.
             workspace.copy_(torch.full((size,), _junk(torch.uint8), dtype=torch.uint8))
+        if not self.guard and chosen == "sm90" and op.startswith("grouped_"):
+            # Nor does it see tensor stores. An element that nothing writes stays NaN.
+            for out in (fields[name] for name in blank):
+                out.copy_(torch.full(out.shape, math.nan, dtype=out.dtype))
         self.backend.extension.run(op, workspace, *ordered)
 
         if self.guard:

@@ -159,6 +159,9 @@ def test_bad_ends_are_clamped(lib, name, ends):
     for ragged, dtype in ((False, BF16), (True, F32)):
         assert_exact(wgrad.run(lib, dtype, ragged=ragged), wgrad.reference())
         assert_exact(tokens.forward(lib, dtype)["out"], tokens.forward_reference()["out"])
+    if name == "bfloat16":
+        wgrad = replace(wgrad, a=wgrad.a.transposed_in_memory(), b=wgrad.b.transposed_in_memory())
+        assert_exact(wgrad.run(lib, BF16), wgrad.reference())
 
 
 @params("names", [("mxfp8_e5m2", "mxfp8")], [("mxfp8", "mxfp8_e5m2")])

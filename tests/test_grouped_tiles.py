@@ -6,7 +6,7 @@ import torch
 import foveal
 from formats import as_bytes
 from grouped import Tokens, Wgrad
-from marks import card, params
+from marks import card, params, sanitize, small
 
 BF16, F32 = torch.bfloat16, torch.float32
 KINDS = ["bfloat16", "nvfp4", "mxfp8"]
@@ -26,6 +26,37 @@ def test_forward_in_tiles_of_every_width(lib, name, counts, dtype):
     options = {"row_scale": 2.0 ** torch.randint(-2, 3, case.shape[:1])}
     want = case.forward_reference(**options)["out"]
     assert torch.equal(case.forward(lib, dtype, **options)["out"], want.to(dtype))
+
+
+@params(
+    "counts, n, k",
+    [([65, 0, 257, 1, 113, 790, 600], 136, 72), ([200, 144, 80, 80], 8, 600), ([3] * 33 + [0, 70], 8, 8)],
+    [
+        ([16 * i + extra for i in range(17) for extra in (0, 1)], 520, 1096),
+        ([256 * i + extra for i in range(1, 10) for extra in (0, 1)], 264, 136),
+        *(([i * 37 % 300 for i in range(experts)], 264, 72) for experts in (256, 257)),
+        *(([count], 1160, 200) for count in (1, 130, 300, 1000)),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, True], ids=["forward", "dgrad"])
+def test_bfloat16_with_no_epilogue_in_tiles_of_every_width_and_pairing(lib, counts, n, k, transposed):
+    case = Tokens.of("bfloat16", counts, n, k, spare=5, exact=True)
+    if transposed:
+        case = Tokens(case.a, case.b.transposed_in_memory(), case.ends)
+    assert torch.equal(case.forward(lib, BF16)["out"], case.forward_reference()["out"].to(BF16))
+
+
+@sanitize
+@small
+def test_a_layers_three_products_in_bfloat16(lib):
+    counts = [300, 0, 17]
+    tokens = Tokens.of("bfloat16", counts, 72, 136, spare=3, exact=True)
+    for weights in (tokens.b, tokens.b.transposed_in_memory()):
+        case = Tokens(tokens.a, weights, tokens.ends)
+        assert torch.equal(case.forward(lib, BF16)["out"], case.forward_reference()["out"].to(BF16))
+    wgrad = Wgrad.of("bfloat16", counts, 72, 136, spare=3, exact=True)
+    wgrad = Wgrad(wgrad.a.transposed_in_memory(), wgrad.b.transposed_in_memory(), wgrad.ends)
+    assert torch.equal(wgrad.run(lib, BF16), wgrad.reference().to(BF16))
 
 
 @params(

@@ -58,6 +58,13 @@ FV_DEVICE void fv_cluster_sync() {
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+/* The same, several hundred clocks sooner, since it publishes no writes but the setting up of barriers. */
+FV_DEVICE void fv_cluster_meet() {
+    asm volatile(
+        "fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+            : "memory");
+}
+
 FV_DEVICE uint32_t fv_address_in(int rank, uint32_t address) {
     uint32_t remote;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
@@ -104,5 +111,15 @@ FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
         "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
         "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"((uint16_t)((1 << blocks) - 1))
+        : "memory");
+}
+
+FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *map, fv_stack_place at,
+                                  uint32_t barrier, uint64_t policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "l"(map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"((uint16_t)((1 << blocks) - 1)),
+        "l"(policy)
         : "memory");
 }

@@ -59,6 +59,11 @@ static inline fv_status fv_map_rows(fv_tensor_map *map, const void *data, int64_
     return fv_map_axes(map, 2, {data, 1, rows, row_bytes, 0, stride_bytes}, tile_rows, 1);
 }
 
+/* Spares a map's first copy the wait for it. */
+FV_DEVICE void fv_prefetch_map(const fv_tensor_map *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 /* Copies bytes [byte, byte + 128) of `tile_rows` rows into a panel (gpu/tile/swizzle.cuh). Rows outside the
  * matrix become zeros, and their bytes count on the barrier too. */
 FV_DEVICE void fv_tile_load(uint32_t to, const fv_tensor_map *map, int row, int byte, uint32_t barrier) {

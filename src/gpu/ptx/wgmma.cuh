@@ -42,22 +42,33 @@ FV_DEVICE void fv_wgmma_claim(float (&d)[COUNT]) {
 #define FV_D32(i) FV_D8(i), FV_D8(i + 8), FV_D8(i + 16), FV_D8(i + 24)
 #define FV_OPERANDS_32 FV_D8(0), FV_D8(8)
 #define FV_OPERANDS_64 FV_D32(0)
-#define FV_OPERANDS_96 FV_D32(0), FV_D8(32), FV_D8(40)
-#define FV_OPERANDS_128 FV_D32(0), FV_D32(32)
-#define FV_OPERANDS_192 FV_D32(0), FV_D32(32), FV_D32(64)
-#define FV_OPERANDS_256 FV_D32(0), FV_D32(32), FV_D32(64), FV_D32(96)
+#define FV_OPERANDS_80 FV_OPERANDS_64, FV_D8(32)
+#define FV_OPERANDS_96 FV_OPERANDS_80, FV_D8(40)
+#define FV_OPERANDS_112 FV_OPERANDS_96, FV_D8(48)
+#define FV_OPERANDS_128 FV_OPERANDS_112, FV_D8(56)
+#define FV_OPERANDS_144 FV_OPERANDS_128, FV_D8(64)
+#define FV_OPERANDS_160 FV_OPERANDS_144, FV_D8(72)
+#define FV_OPERANDS_176 FV_OPERANDS_160, FV_D8(80)
+#define FV_OPERANDS_192 FV_OPERANDS_176, FV_D8(88)
+#define FV_OPERANDS_208 FV_OPERANDS_192, FV_D8(96)
+#define FV_OPERANDS_224 FV_OPERANDS_208, FV_D8(104)
+#define FV_OPERANDS_240 FV_OPERANDS_224, FV_D8(112)
+#define FV_OPERANDS_256 FV_OPERANDS_240, FV_D8(120)
 
-#define FV_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define FV_FIRST_10 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
-#define FV_FIRST_30 FV_FIRST_10 FV_TEN(1) FV_TEN(2)
-#define FV_FIRST_60 FV_FIRST_30 FV_TEN(3) FV_TEN(4) FV_TEN(5)
-#define FV_FIRST_120 FV_FIRST_60 FV_TEN(6) FV_TEN(7) FV_TEN(8) FV_TEN(9) FV_TEN(10) FV_TEN(11)
-#define FV_NAMES_32 FV_FIRST_10 ",%10,%11,%12,%13,%14,%15"
-#define FV_NAMES_64 FV_FIRST_30 ",%30,%31"
-#define FV_NAMES_96 FV_FIRST_30 FV_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define FV_NAMES_128 FV_FIRST_60 ",%60,%61,%62,%63"
-#define FV_NAMES_192 FV_FIRST_60 FV_TEN(6) FV_TEN(7) FV_TEN(8) ",%90,%91,%92,%93,%94,%95"
-#define FV_NAMES_256 FV_FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define FV_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FV_NAMES_64 FV_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FV_NAMES_80 FV_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define FV_NAMES_96 FV_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define FV_NAMES_112 FV_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define FV_NAMES_128 FV_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define FV_NAMES_144 FV_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define FV_NAMES_160 FV_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define FV_NAMES_176 FV_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define FV_NAMES_192 FV_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define FV_NAMES_208 FV_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define FV_NAMES_224 FV_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define FV_NAMES_240 FV_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define FV_NAMES_256 FV_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define FV_WGMMA(n, types, accumulate, rest, ...)                                                             \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #accumulate ", 0;\n"                                    \
@@ -81,14 +92,23 @@ FV_DEVICE void fv_wgmma_claim(float (&d)[COUNT]) {
                    "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)TRANSPOSE_B))
 // clang-format on
 
-template <int TYPE, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
-FV_DEVICE void fv_wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
-    static_assert(N == 32 || N == 64 || N == 96 || N == 128 || N == 192 || N == 256, "no such width");
+/* Only the first N / 2 of d take part. */
+template <int TYPE, int N, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT>
+FV_DEVICE void fv_wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool accumulate) {
+    static_assert((N == 32 || N >= 64) && N % 16 == 0 && N <= 256 && N <= 2 * COUNT, "no such width");
     FV_WGMMA_SHARED(32, 16, 17, 18, 19, 20);
     FV_WGMMA_SHARED(64, 32, 33, 34, 35, 36);
+    FV_WGMMA_SHARED(80, 40, 41, 42, 43, 44);
     FV_WGMMA_SHARED(96, 48, 49, 50, 51, 52);
+    FV_WGMMA_SHARED(112, 56, 57, 58, 59, 60);
     FV_WGMMA_SHARED(128, 64, 65, 66, 67, 68);
+    FV_WGMMA_SHARED(144, 72, 73, 74, 75, 76);
+    FV_WGMMA_SHARED(160, 80, 81, 82, 83, 84);
+    FV_WGMMA_SHARED(176, 88, 89, 90, 91, 92);
     FV_WGMMA_SHARED(192, 96, 97, 98, 99, 100);
+    FV_WGMMA_SHARED(208, 104, 105, 106, 107, 108);
+    FV_WGMMA_SHARED(224, 112, 113, 114, 115, 116);
+    FV_WGMMA_SHARED(240, 120, 121, 122, 123, 124);
     FV_WGMMA_SHARED(256, 128, 129, 130, 131, 132);
 }
 

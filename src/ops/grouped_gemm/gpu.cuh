@@ -142,6 +142,17 @@ FV_DEVICE void fv_locate_operands(const fv_product &p, fv_span span, fv_tile *ti
         tile->right = fv_slab_of(fv_right_matrix(p, span), p.right_layout);
 }
 
+/* The span of expert first + lane. `end` is that of the experts before `first`, and moves past these 32. */
+FV_DEVICE fv_span fv_next_experts(const fv_tensor &ends, int32_t tokens, int step, int first, int32_t *end) {
+    const int expert = first + fv_lane();
+    int32_t own = expert < ends.shape[0] ? max(fv_stated_end(&ends, expert, tokens, step), *end) : *end;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) own = max(own, __shfl_up_sync(~0u, own, distance));
+    const int32_t before = __shfl_up_sync(~0u, own, 1), begin = fv_lane() ? before : *end;
+    *end = __shfl_sync(~0u, own, 31);
+    return {expert, begin, own - begin};
+}
+
 /* Gives each lane the total of those before it plus `total`, which then takes in the whole warp. */
 FV_DEVICE int32_t fv_take_places(int32_t count, int32_t *total) {
     const fv_sums sums = fv_warp_sums((uint32_t)count);
@@ -163,8 +174,18 @@ FV_DEVICE fv_list fv_list_of(const fv_product &p) {
 }
 
 /* Which of `count` spans, or lines of tickets, has this turn. */
-FV_DEVICE int fv_place_of_turn(const fv_list &list, int turn, int count) {
-    return !list.shallow ? turn : turn % 2 ? count - 1 - turn / 2 : turn / 2;
+FV_DEVICE int fv_place_of_turn(bool from_both_ends, int turn, int count) {
+    return !from_both_ends ? turn : turn % 2 ? count - 1 - turn / 2 : turn / 2;
+}
+
+/* If the last round of `total` tickets would leave half of the workers idle, each of them becomes two. Gives
+ * the half that a ticket then stands for, or -1, and changes it to the one that it came from. */
+FV_DEVICE int fv_half_of_ticket(int *ticket, int total, int workers) {
+    const int last_round = workers && total ? (int)((uint32_t)(total - 1) % (uint32_t)workers) + 1 : 0;
+    const int late = *ticket - total + (2 * last_round <= workers + 1 ? last_round : 0);
+    if (late < 0) return -1;
+    *ticket -= late - late / 2;
+    return late % 2;
 }
 
 /* One of two shares of a tile's right rows. The second may be empty. */
@@ -182,23 +203,18 @@ struct fv_asker {
     bool wants_addresses; /* of the operands */
 };
 
-/* The tile may lie past the left operand's last row. If a last round would leave half of the workers idle,
- * each of its tiles is two tickets. */
+/* The tile may lie past the left operand's last row. */
 FV_DEVICE fv_tile fv_tile_at(const fv_product &p, const fv_list &list, int ticket, fv_asker asker) {
-    const int together = asker.together, workers = asker.workers;
+    const int together = asker.together;
     fv_tile tile = {};
     const int spans = list.count, across = fv_tickets_across(&p, together);
     const int down = p.wgrad ? fv_right_tiles(&p) : 1, total = spans * across * down;
-    const int last_round = workers ? (total - 1) % workers + 1 : 0;
-    const int whole = total - (2 * last_round <= workers + 1 ? last_round : 0);
-
-    const int half = ticket < whole ? -1 : (ticket - whole) % 2;
-    if (half >= 0) ticket = whole + (ticket - whole) / 2;
+    const int half = fv_half_of_ticket(&ticket, total, asker.workers);
     tile.depth = -1;
     if (ticket >= total) return tile;
 
     /* A line is a right tile's worth of tickets, and a band deals out those of its lines afresh. */
-    const int line = fv_place_of_turn(list, ticket / across, spans * down), tallest = FV_TALLEST_BAND;
+    const int line = fv_place_of_turn(list.shallow, ticket / across, spans * down), tallest = FV_TALLEST_BAND;
     const int group = p.wgrad ? line / down : line, place = line - (p.wgrad ? group * down : 0);
     const int top = p.wgrad ? place / tallest * tallest : list.spans[line].top;
     const int height = p.wgrad ? min(tallest, down - top) : list.spans[line].height;

@@ -14,16 +14,8 @@ struct prepare_params {
     int32_t clearers;
 };
 
-/* The span of expert first + lane. `end` is that of the experts before `first`, and moves past these 32. */
 FV_DEVICE fv_span next_experts(const fv_product &p, int first, int32_t *end) {
-    const int expert = first + fv_lane();
-    int32_t own =
-        expert < p.experts ? max(fv_stated_end(&p.ends, expert, p.tokens, p.token_step), *end) : *end;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) own = max(own, __shfl_up_sync(~0u, own, step));
-    const int32_t before = __shfl_up_sync(~0u, own, 1), begin = fv_lane() ? before : *end;
-    *end = __shfl_sync(~0u, own, 31);
-    return {expert, begin, own - begin};
+    return fv_next_experts(p.ends, p.tokens, p.token_step, first, end);
 }
 
 /* The span that holds a token. Past the last end, it is empty and begins at that end. */

@@ -3,10 +3,6 @@
 #include "ops/grouped_gemm/sm90_feed.cuh"
 #include "ops/grouped_gemm/sm90_multiply.cuh"
 
-FV_DEVICE void init(uint64_t *barrier, int arrivals) {
-    fv_mbarrier_init(fv_shared_address(barrier), arrivals);
-}
-
 /* A warp sets up one barrier at a time, so each takes a few. */
 FV_DEVICE void set_up_barriers(control *c, bool packed) {
     const int i = fv_uniform((int)threadIdx.x / 32), stage = i - RING;
@@ -45,27 +41,6 @@ grouped_product_sm90(FV_PARAMS(sm90_params) p) {
     fv_cluster_sync();
 }
 
-/* Maps the last two or three axes of a tensor, if its layout allows. See box_at for `by_token`. */
-static fv_status map_tensor(fv_tensor_map *map, bool *mapped, const fv_tensor &t, int tile_rows,
-                            bool by_token) {
-    const int inner = t.ndim - (fv_is_transposed(&t) ? 2 : 1), outer = 2 * t.ndim - 3 - inner;
-    const int size = fv_dtype_bytes(t.dtype);
-    const int tile_bytes = fv_is_transposed(&t) ? (int)FV_PANEL_ROW_BYTES
-                                                : FV_STAGE_DEPTH * size / fv_values_per_element(t.dtype);
-    const bool stacked = t.ndim == 3 && t.shape[0] > 1;
-    fv_stack s = {t.data,
-                  stacked ? t.shape[0] : 1,
-                  t.shape[outer],
-                  size * t.shape[inner],
-                  size * t.stride[stacked ? 0 : outer],
-                  size * t.stride[outer]};
-    if (by_token && fv_is_transposed(&t)) s.matrices = s.rows, s.rows = FV_STAGE_DEPTH;
-    *mapped = fv_element_count(&t) > 0 && ((uintptr_t)s.data | s.matrix_stride | s.row_stride) % 16 == 0 &&
-              fv_min(s.matrix_stride, s.row_stride) > 0 && fv_max(s.matrix_stride, s.row_stride) >> 40 == 0 &&
-              t.shape[inner] < FV_MAX_EXTENT / 2;
-    return *mapped ? fv_map_stack(map, s, tile_rows, 1, tile_bytes) : FV_OK;
-}
-
 static fv_status map_operands(sm90_params *p) {
     const fv_product &q = p->product;
     const fv_layout &left = q.left_layout, &right = q.right_layout;
@@ -80,11 +55,6 @@ static fv_status map_operands(sm90_params *p) {
         FV_TRY(map_tensor(&p->right_map, &p->right_mapped, q.right.data, FV_TILE_ROWS, q.wgrad));
     p->only_mapped = p->left_mapped && p->right_mapped && (!q.wgrad || (left.transposed && right.transposed));
     return FV_OK;
-}
-
-static bool is_plain(const fv_results &r) {
-    if (fv_present(&r.pre) || fv_present(&r.amax) || fv_present(&r.bias)) return false;
-    return r.out.dtype != FV_FLOAT32 && !r.accumulate && r.activation.kind == FV_IDENTITY;
 }
 
 /* A multiprocessor stores 32 bytes a clock, and so expands a row of the right operand in about the time that
@@ -122,6 +92,9 @@ static fv_status multiply_window(const fv_product &product, const fv_call *call)
     const int clusters =
         (int)fv_min(fv_max(call->device.processors / CLUSTER, 1), 2 * fv_most_tickets(&product, CLUSTER));
     if (!clusters) return fv_prepare_window(product, call);
+    bool done;
+    FV_TRY(fv_multiply_directly(product, clusters, call, &done));
+    if (done) return FV_OK;
     sm90_params p = {};
     p.product = product;
     p.epilogue = fv_is_usual(&r) ? r.activation.kind : (int32_t)FV_ANY_RESULTS;

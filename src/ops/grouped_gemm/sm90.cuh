@@ -22,11 +22,10 @@
  * tickets and tiles need no barrier to say that a place is free. */
 #pragma once
 
-#include "gpu/ptx/cluster.cuh"
-#include "gpu/tile/pipeline.cuh"
 #include "ops/grouped_gemm/gpu_slab.cuh"
+#include "ops/grouped_gemm/sm90_base.cuh"
 
-enum { CLUSTER = 2, THREADS = 3 * FV_WARPGROUP, STAGES = 4, RING = 8 };
+enum { STAGES = 4, RING = 8 };
 
 static_assert(RING > STAGES + 2, "a tile would be overwritten while it is in use");
 
@@ -74,17 +73,10 @@ FV_DEVICE char *scale_tile(int ups, int line) {
                                     : shared<BITS>()->scales[0];
 }
 
-FV_DEVICE int cluster_rank() { return (int)(blockIdx.x % CLUSTER); }
-FV_DEVICE int cluster_count() { return (int)(gridDim.x / CLUSTER); }
-
 FV_DEVICE bool stays_to_expand(const sm90_params &p) { return (int)blockIdx.x < CLUSTER * p.expanders; }
 
 /* Whether a left stage that is still in its slot is spared another copy. */
 FV_DEVICE bool keeps_left(const sm90_params &p) { return p.product.wgrad && p.only_mapped; }
-
-FV_DEVICE void await(const uint64_t *barrier, uint32_t parity) {
-    fv_mbarrier_wait(fv_shared_address(barrier), parity);
-}
 
 FV_DEVICE const fv_tile &await_tile(control *c, uint32_t number) {
     await(&c->ready[number % RING], number / RING & 1);

@@ -1,7 +1,6 @@
 /* The warp that draws tickets and looks up their tiles. */
 #pragma once
 
-#include "gpu/tile/pair.cuh"
 #include "ops/grouped_gemm/gpu_finish.cuh"
 #include "ops/grouped_gemm/sm90_expand.cuh"
 

@@ -88,14 +88,14 @@ FV_DEVICE void expand_spans(const fv_product &q, const fv_list &list, int turn, 
         /* Each lane looks at a span. */
         for (int lane = 32; lane == 32; turn += lane) {
             if (turn >= end) return;
-            const fv_cut cut =
-                cut_of(q, list.spans[fv_place_of_turn(list, min(turn + fv_lane(), end - 1), list.count)]);
+            const fv_cut cut = cut_of(
+                q, list.spans[fv_place_of_turn(list.shallow, min(turn + fv_lane(), end - 1), list.count)]);
             const int count = turn + fv_lane() < end ? band_count(cut) * pieces_along(cut, shift) : 0;
             const int place = fv_take_places(count, &before);
             lane = __popc(__ballot_sync(~0u, place + count <= ticket));
             if (lane < 32) before = __shfl_sync(~0u, place, lane);
         }
-        fv_span *span = &list.spans[fv_place_of_turn(list, turn, list.count)];
+        fv_span *span = &list.spans[fv_place_of_turn(list.shallow, turn, list.count)];
         if (BITS == 4 && q.right.scales.dtype == FV_FLOAT8_E4M3)
             expand_piece<BITS, BITS == 4>(q, span, ticket - before, shift);
         else

@@ -63,9 +63,6 @@ FV_DEVICE box right_box(const fv_product &q, const fv_tile &tile, int index, int
  * one. */
 enum { RIGHT_LANES = FV_RIGHT_ROWS / FV_TILE_ROWS / CLUSTER };
 
-/* A ticket drawn early could wait behind a long tile while other clusters have nothing to do. */
-enum { DRAW_AHEAD_STAGES = 6 };
-
 /* The stage at which the lane asks for the next tile, if it is the one to. The first is asked for at once. */
 FV_DEVICE int plan_draw(control *c, const fv_tile &tile, int stages) {
     if (fv_lane() != 0 || cluster_rank() != 0 || tile.span < 0) return -1;

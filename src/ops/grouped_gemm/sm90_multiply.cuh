@@ -61,9 +61,6 @@ FV_DEVICE void scale_sums(float factor, float (&sums)[128]) {
     for (int e = 0; e < 128; e++) sums[e] *= factor;
 }
 
-/* The bytes from one step of 16 values to the next. */
-FV_RULE uint32_t step_bytes(bool transposed) { return transposed ? 16 * FV_PANEL_ROW_BYTES : 32; }
-
 template <bool PLAIN, int WIDTH, bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED>
 FV_DEVICE void multiply_bfloat16(const sm90_params &p, worker *w, float (&sums)[128]) {
     shared_layout<16> *s = shared<16>();

@@ -5,8 +5,6 @@
 #include "ops/grouped_gemm/gpu_finish.cuh"
 #include "ops/grouped_gemm/sm90.cuh"
 
-FV_DEVICE void sync_group(int group) { fv_barrier_sync(1 + group, FV_WARPGROUP); }
-
 /* ---- A plain result ----
  *
  * Beside bfloat16 stages the staging has room for half of it. The other half then waits in registers until

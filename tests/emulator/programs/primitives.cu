@@ -137,12 +137,15 @@ FV_KERNEL(THREADS, 1) cluster(FV_PARAMS(params) p) {
     if (threadIdx.x == 0) fv_mbarrier_init(barrier, 2);
     fv_fence_async_shared();
     fv_cluster_sync();
+    fv_cluster_meet();
     if (threadIdx.x == 0) {
+        fv_prefetch_map(&p.in_stack);
         fv_mbarrier_arrive_expect(barrier, 2 * 128 * TILE_ROWS + (blockIdx.x ? 4 : 16));
         fv_cluster_arrive(1 - (int)blockIdx.x, barrier);
         fv_stack_load(base + 9216, &p.in_stack, {(int)blockIdx.x, 3, 16}, barrier,
                       fv_cache_policy(blockIdx.x));
-        if (blockIdx.x == 0) fv_stack_multicast(2, base + 1024, &p.in_stack, {1, 9, 128}, barrier);
+        if (blockIdx.x == 0)
+            fv_stack_multicast(2, base + 1024, &p.in_stack, {1, 9, 128}, barrier, fv_cache_policy(true));
         if (blockIdx.x == 0) fv_cluster_send(1, base + 20, x, barrier);
         if (blockIdx.x == 1) fv_cluster_send_chunk(0, base + 32, make_uint4(x, ~x, 3 * x, 5), barrier);
     }

@@ -20,6 +20,7 @@ FV_DEVICE int32_t fv_signals(const int32_t *count) { return *count; }
 FV_DEVICE void fv_fence_async_global() {}
 
 FV_DEVICE void fv_cluster_sync(FV_SITE) { emu::cluster_sync(site); }
+FV_DEVICE void fv_cluster_meet(FV_SITE) { emu::cluster_sync(site); }
 FV_DEVICE void fv_cluster_arrive(int rank, uint32_t barrier, FV_SITE) {
     emu::cluster_arrive(rank, barrier, site);
 }
@@ -37,4 +38,9 @@ FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *
                                   uint32_t barrier, FV_SITE) {
     for (int rank = 0; rank < blocks; rank++)
         emu::tile_load(rank, to, fv_tile_of(map, at, site), barrier, site);
+}
+
+FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *map, fv_stack_place at,
+                                  uint32_t barrier, uint64_t, FV_SITE) {
+    fv_stack_multicast(blocks, to, map, at, barrier, site);
 }

@@ -33,6 +33,8 @@ static inline fv_status fv_map_rows(fv_tensor_map *map, const void *data, int64_
     return fv_map_stack(map, {data, 1, rows, row_bytes, 0, stride_bytes}, tile_rows);
 }
 
+FV_DEVICE void fv_prefetch_map(const fv_tensor_map *) {}
+
 FV_DEVICE emu::Tile fv_tile_of(const fv_tensor_map *map, fv_stack_place at, emu::Site site) {
     const fv_stack &s = map->stack;
     if (at.matrix < 0 || at.byte < 0 || at.byte % 16)

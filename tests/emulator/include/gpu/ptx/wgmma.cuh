@@ -18,8 +18,8 @@ FV_DEVICE void fv_wgmma_claim(float (&d)[COUNT]) {
     for (float &x : d) x = CLEAR ? 0.0f : NAN;
 }
 
-template <int TYPE, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
-FV_DEVICE void fv_wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate, FV_SITE) {
+template <int TYPE, int N, bool TRANSPOSE_A, bool TRANSPOSE_B, int COUNT>
+FV_DEVICE void fv_wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool accumulate, FV_SITE) {
     emu::wgmma({TYPE, N, TRANSPOSE_A, TRANSPOSE_B, accumulate, a, b, nullptr, d}, site);
 }
 
