@@ -1,4 +1,4 @@
-/* Hopper has this operator in one pass, beside its slot_scores_backward. Elsewhere it is its three steps. */
+/* Hopper has one pass for some shapes, beside its slot_scores_backward. Otherwise this is its three steps. */
 #include "core/dispatch.h"
 #include "core/inputs.h"
 

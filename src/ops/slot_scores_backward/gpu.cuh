@@ -31,7 +31,7 @@ struct backward_params {
 };
 
 FV_DEVICE own_slots read_half(const backward_params *p, int first, int half, int length) {
-    return read_slots<OWN_SLOTS>(&p->groups.a, token_of(&p->groups, half),
+    return read_slots<OWN_SLOTS>(&p->groups.a, token_of(own_group(&p->groups), half),
                                  p->groups.two_tokens ? first : first + half * HALF_SLOTS, length);
 }
 
@@ -83,10 +83,10 @@ FV_DEVICE bool has_finite_queries(const backward_shared *sh) {
  * any of those or of their d_scores is not finite. */
 template <int TYPE>
 FV_DEVICE bool load_rows(const backward_params *p, backward_shared *sh, row_state *s) {
-    load_queries(&p->groups, sh->q[0], !!peak_of(sh->peaks[0]) + 2 * !!peak_of(sh->peaks[1]));
+    load_queries(own_group(&p->groups), sh->q[0], !!peak_of(sh->peaks[0]) + 2 * !!peak_of(sh->peaks[1]));
     float peak = __uint_as_float(peak_of(sh->peaks[own_half()]));
 #pragma unroll
-    for (int i = 0; i < 2; i++) s->weights[i] = peak != 0 ? weight_of(&p->groups, i) : 0.0f;
+    for (int i = 0; i < 2; i++) s->weights[i] = peak != 0 ? weight_of(own_group(&p->groups), i) : 0.0f;
     uint32_t largest = max(magnitude(s->weights[0] * peak), magnitude(s->weights[1] * peak));
     bool finite = largest < magnitude(INFINITY);
     offer_peak(sh->peaks[2], finite ? largest : 0);
@@ -178,9 +178,9 @@ FV_DEVICE void finish_rows(const backward_params *p, backward_shared *sh, row_st
         s->dq[e / 32][e % 32] = active ? s->dq[e / 32][e % 32] * s->unboost : 0.0f;
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        s->d_weights[i] = active ? s->d_weights[i] * factor_of(&p->groups, own_half()) : 0.0f;
+        s->d_weights[i] = active ? s->d_weights[i] * factor_of(own_group(&p->groups), own_half()) : 0.0f;
     __syncthreads(); /* every warp is done with q */
-    write_rows<TYPE, HOPPER>(&p->groups, sh->q, s->dq, s->d_weights, halves);
+    write_rows<TYPE, HOPPER>(own_group(&p->groups), sh->q, s->dq, s->d_weights, halves);
 }
 
 /* The slot at which a block starts its round of a row. With ascending ids, blocks that are at the same slots
@@ -225,8 +225,8 @@ slot_scores_backward(FV_PARAMS(backward_params) p) {
     bool adds = true;
 #pragma unroll 1
     for (unsigned halves = BOTH_HALVES;; halves--) {
-        const int lengths[2] = {halves & FIRST_HALF ? length_of(&p.groups, 0) : 0,
-                                halves & SECOND_HALF ? length_of(&p.groups, 1) : 0};
+        const int lengths[2] = {halves & FIRST_HALF ? length_of(own_group(&p.groups), 0) : 0,
+                                halves & SECOND_HALF ? length_of(own_group(&p.groups), 1) : 0};
         measure_halves(&p, sh, lengths);
         row_state s = {};
         if (peak_of(sh->peaks[0]) || peak_of(sh->peaks[1])) {

@@ -1,5 +1,5 @@
 /* A group is the 64 rows of q that a warpgroup takes: one token's heads or, with 32 heads or fewer, those of
- * two neighbouring tokens, one in each half. A launch has a block for each group. */
+ * two neighbouring tokens, one in each half. */
 #pragma once
 
 #include "foveal/loss.h"
@@ -14,7 +14,7 @@ enum { FIRST_HALF = 1, SECOND_HALF = 2, BOTH_HALVES = 3 };
 struct row_groups {
     fv_slot_scores_backward_args a;
     bool two_tokens;
-    int32_t first; /* the group of block 0 */
+    int32_t first; /* of a launch */
 };
 
 static inline row_groups groups_of(const fv_slot_scores_backward_args *a) {
@@ -25,32 +25,40 @@ static inline int64_t count_groups(const row_groups *g) {
     return fv_ceil_div(g->a.in.q.shape[0], g->two_tokens ? 2 : 1);
 }
 
-FV_DEVICE int token_of(const row_groups *g, int half) {
-    int group = g->first + (int)blockIdx.x;
-    return g->two_tokens ? 2 * group + half : group;
+struct row_group {
+    const fv_slot_scores_backward_args *a;
+    bool two_tokens;
+    int32_t index;
+};
+
+/* For a launch that has a block for each group. */
+FV_DEVICE row_group own_group(const row_groups *g) {
+    return {&g->a, g->two_tokens, g->first + (int32_t)blockIdx.x};
 }
 
+FV_DEVICE int token_of(row_group g, int half) { return g.two_tokens ? 2 * g.index + half : g.index; }
+
 /* The head in a row, or -1 where there is none. */
-FV_DEVICE int head_of(const row_groups *g, int row) {
-    int head = g->two_tokens ? row % HALF_ROWS : row;
-    return head < g->a.in.q.shape[1] && token_of(g, row / HALF_ROWS) < g->a.in.q.shape[0] ? head : -1;
+FV_DEVICE int head_of(row_group g, int row) {
+    int head = g.two_tokens ? row % HALF_ROWS : row;
+    return head < g.a->in.q.shape[1] && token_of(g, row / HALF_ROWS) < g.a->in.q.shape[0] ? head : -1;
 }
 
 FV_DEVICE int own_half() { return fv_warp_in_group() / 2; }
 
-FV_DEVICE float factor_of(const row_groups *g, int half) {
+FV_DEVICE float factor_of(row_group g, int half) {
     int token = token_of(g, half);
-    return token < g->a.in.q.shape[0] ? fv_row_factor(&g->a.factors, token) * g->a.in.scale : 0.0f;
+    return token < g.a->in.q.shape[0] ? fv_row_factor(&g.a->factors, token) * g.a->in.scale : 0.0f;
 }
 
-FV_DEVICE int length_of(const row_groups *g, int half) {
-    const fv_slot_inputs *in = &g->a.in;
+FV_DEVICE int length_of(row_group g, int half) {
+    const fv_slot_inputs *in = &g.a->in;
     return factor_of(g, half) == 0 ? 0 : fv_row_length(&in->lengths, token_of(g, half), in->indices.shape[1]);
 }
 
 /* The weight of a thread's i-th row, times its token's factor. */
-FV_DEVICE float weight_of(const row_groups *g, int i) {
-    const fv_tensor *t = &g->a.in.weights;
+FV_DEVICE float weight_of(row_group g, int i) {
+    const fv_tensor *t = &g.a->in.weights;
     int head = head_of(g, fv_fragment_row(i));
     if (head < 0) return 0.0f;
     return factor_of(g, own_half()) *
@@ -58,8 +66,8 @@ FV_DEVICE float weight_of(const row_groups *g, int i) {
 }
 
 /* Starts to copy q into two panels. Halves that are not in the set become zeros. */
-FV_DEVICE void load_queries(const row_groups *g, char *panels, unsigned halves) {
-    const fv_tensor *q = &g->a.in.q;
+FV_DEVICE void load_queries(row_group g, char *panels, unsigned halves) {
+    const fv_tensor *q = &g.a->in.q;
     fv_row_sources rows;
 #pragma unroll
     for (int i = 0; i < FV_GATHER_ROWS; i++) {
@@ -138,9 +146,9 @@ FV_DEVICE void start_dq(float (&dq)[PANELS][32], const fv_fragment &u, uint32_t 
 /* Writes the rows of a set of halves. dq passes through two panels, which no warp may still be using.
  * `d_weights` are a thread's shares of its rows'. */
 template <int TYPE, bool HOPPER>
-FV_DEVICE void write_rows(const row_groups *g, char (*panels)[FV_PANEL_BYTES], const float (&dq)[PANELS][32],
+FV_DEVICE void write_rows(row_group g, char (*panels)[FV_PANEL_BYTES], const float (&dq)[PANELS][32],
                           const float (&d_weights)[2], unsigned halves) {
-    const fv_slot_scores_backward_args *a = &g->a;
+    const fv_slot_scores_backward_args *a = g.a;
     int64_t heads = a->in.q.shape[1];
 #pragma unroll
     for (int i = 0; i < PANELS; i++) fv_store_band<HOPPER>(panels[i], fv_round_fragment<TYPE>(dq[i]));

@@ -164,7 +164,7 @@ FV_DEVICE tile_share<TOKENS> multiply(const adder_thread &t, const key_record (&
     fv_fragment bits;
 #pragma unroll
     for (int e = 0; e < 16; e++) {
-        uint32_t word = s.records[e % 2].positive[e / 8];
+        uint32_t word = s.records[e % 2].halves[e / 8].positive;
         bits.step[e / 4][e % 4] = __funnelshift_l(word, word, t.shifts[e / 4 % 2]) & 0x20002000u << e / 2 % 2;
     }
     fv_wgmma_fence();

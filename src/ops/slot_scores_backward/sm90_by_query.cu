@@ -6,9 +6,9 @@
  * Each step waits for the last, so several blocks share a multiprocessor.
  *
  * Shared    q 16 KiB, reused for the weighted q; keys[3] 48 KiB, reused for the bitmap and dq; the list 6 KiB
- * Numerics  u and the weighted q are rounded to 16 bits, after a power of two for each token. */
-#include "gpu/ptx/sync.cuh"
+ * Numerics  u is rounded to 16 bits, after a power of two for each token. */
 #include "ops/slot_scores_backward/sm90_union.cuh"
+#include "ops/slot_scores_backward/sm90_weighted_q.cuh"
 
 enum { STAGES = 3, AHEAD = STAGES - 1, LIST_STAGES = 8, RESIDENT_BLOCKS = 3 };
 
@@ -79,63 +79,18 @@ FV_DEVICE void load_ahead(const fv_tensor *k, query_shared *sh, const own_places
     fv_copy_commit();
 }
 
-/* Leaves the weighted q in q's place, and sends it on. A token where it is not finite gets zeros, which
- * cannot harm its neighbour's keys, and NaN for its scale. */
+/* Leaves the weighted q in q's place, and sends it on. */
 template <int TYPE, int TOKENS>
 FV_DEVICE void write_weighted_q(const query_params *p, query_shared *sh, const fv_fragment (&q)[PANELS],
                                 const float (&weights)[2]) {
-    float weighted[PANELS][32];
-    uint32_t peak = 0;
-#pragma unroll
-    for (int e = 0; e < PANELS * 16; e++) {
-        float2 pair = fv_unpack<TYPE>(q[e / 16].step[e % 16 / 4][e % 4]);
-        float *to = &weighted[e / 16][e % 16 * 2];
-        to[0] = pair.x * weights[e % 2], to[1] = pair.y * weights[e % 2];
-        peak = max(peak, max(magnitude(to[0]), magnitude(to[1])));
-    }
-    offer_peak(sh->peaks, peak);
-    __syncthreads(); /* and every warp has its q */
-    peak = TOKENS == 1 ? peak_of(sh->peaks) : max(sh->peaks[2 * own_half()], sh->peaks[2 * own_half() + 1]);
-    bool finite = peak < magnitude(INFINITY);
-    int shift = shift_for(peak, 14 - LOWER_BIT_SHIFT<FV_FLOAT16>);
-#pragma unroll
-    for (int i = 0; i < PANELS; i++) {
-#pragma unroll
-        for (int e = 0; e < 32; e++)
-            weighted[i][e] =
-                weighted[i][e] * power_of_two(shift) * power_of_two(e / 2 % 2 ? 0 : LOWER_BIT_SHIFT<TYPE>);
-        fv_fragment rounded = fv_round_fragment<TYPE>(weighted[i]);
-        fv_store_fragment<true>(fv_shared_address(sh->q[i]) + fv_fragment_offset<true>(fv_warp_in_group()),
-                                finite ? rounded : fv_fragment{});
-    }
-    /* The pass by key multiplies by 2 where a bit is set. */
+    float scale = weigh_queries<TYPE, TOKENS>(sh->q, sh->peaks, q, weights);
     if (threadIdx.x % 64 == 0)
         ((float2 *)&sh->scales)[own_half()] = make_float2(
-            power_of_two(-gradient_shift(&p->groups, &sh->lister, listed_token<TOKENS>(own_half()))),
-            finite ? power_of_two(-shift - 1) : NAN);
+            power_of_two(-gradient_shift(&p->groups, &sh->lister, listed_token<TOKENS>(own_half()))), scale);
     if (fv_lane() % 4 < 2)
         sh->weights[fv_fragment_row(fv_lane() % 2)] = fv_lane() % 2 ? weights[1] : weights[0];
-    fv_fence_async_shared();
     __syncthreads();
-    if (threadIdx.x > 0) return;
-    fv_bulk_store(p->batch.weighted_q + blockIdx.x * sizeof sh->q, fv_shared_address(sh->q), sizeof sh->q);
-    fv_bulk_commit();
-}
-
-/* Tells the pass by key where this group has records. */
-FV_DEVICE void write_visits(const record_batch *b, int count) {
-    for (int first = 32 * fv_warp_in_group(); first < b->ranges; first += FV_WARPGROUP) {
-        int range = first + fv_lane();
-        const int32_t *start = b->starts + (int64_t)range * b->groups + blockIdx.x;
-        bool visits = range < b->ranges && start[b->groups] > start[0];
-        if (visits) widen(visitors(b, range), (int32_t)blockIdx.x, b->groups);
-        uint32_t lanes = __ballot_sync(~0u, visits);
-        if (!lanes || fv_lane() > 0) continue;
-        atomicMax(&b->summary->ranges.before_end, b->ranges - (first + __ffs((int)lanes) - 1));
-        atomicMax(&b->summary->ranges.end, first + 32 - __clz((int)lanes));
-        fv_add_word(&b->summary->visits, __popc(lanes));
-    }
-    if (threadIdx.x == 0) fv_add_word(&b->summary->records, count);
+    if (threadIdx.x == 0) send_weighted_q(&p->batch, (int)blockIdx.x, sh->q);
 }
 
 /* Exchanges a word's fields of BITS with the lane that is 4 * BITS away: the lower lane's odd ones for the
@@ -167,8 +122,7 @@ FV_DEVICE void write_records(const query_shared *sh, key_record *records, uint32
     if (first == 0) positive.x = 0, scales.y = 0;
     if (second == 0) positive.y = 0, scales.w = 0;
     key_record r = make_record(positive, first * scales.x * scales.y, second * scales.z * scales.w, key);
-    __stcs((uint4 *)&records[tile * FV_TILE_ROWS + entry],
-           make_uint4(r.positive[0], r.positive[1], r.gradients[0], r.gradients[1]));
+    __stcs((uint4 *)&records[tile * FV_TILE_ROWS + entry], record_words(r));
 }
 
 /* A thread's share of the group's rows. */
@@ -219,7 +173,7 @@ template <int TOKENS>
 FV_DEVICE void prefetch_slots(const query_params *p) {
     constexpr int LINE_SLOTS = 32, BLOCKS_AHEAD = 64;
     const fv_slot_scores_backward_args *a = &p->groups.a;
-    int token = token_of(&p->groups, own_half()) + TOKENS * BLOCKS_AHEAD,
+    int token = token_of(own_group(&p->groups), own_half()) + TOKENS * BLOCKS_AHEAD,
         slot = threadIdx.x % 64 * LINE_SLOTS;
     if (token >= a->in.q.shape[0] || slot >= a->d_scores.shape[1]) return;
     fv_prefetch(fv_id_address(&a->in.indices, token, slot));
@@ -235,7 +189,7 @@ template <int TYPE, int TOKENS>
 FV_KERNEL(FV_WARPGROUP, RESIDENT_BLOCKS)
 record_groups(FV_PARAMS(query_params) p) {
     auto *sh = (query_shared *)fv_fixed_shared_memory();
-    const row_groups *g = &p.groups;
+    row_group g = own_group(&p.groups);
     key_record *list = p.batch.records + (int64_t)blockIdx.x * p.batch.capacity;
     load_queries(g, sh->q[0], BOTH_HALVES);
     fv_copy_commit();
@@ -245,21 +199,18 @@ record_groups(FV_PARAMS(query_params) p) {
     for (unsigned halves = BOTH_HALVES;; halves--) {
         const int lengths[2] = {halves == SECOND_HALF ? 0 : length_of(g, 0),
                                 halves == FIRST_HALF || TOKENS == 1 ? 0 : length_of(g, 1)};
-        int count = make_union<TOKENS>(g, &p.batch, &sh->bitmap, &sh->lister, lengths, list);
+        int count = make_union<TOKENS>(&p.groups, &p.batch, &sh->bitmap, &sh->lister, lengths, list);
         int tiles = (count + FV_TILE_ROWS - 1) / FV_TILE_ROWS;
         for (int tile = 0; tile < AHEAD; tile++) load_list(sh, list, tile, tiles);
         fv_copy_commit();
         float weights[2] = {weight_of(g, 0), weight_of(g, 1)};
-        own_places own = find_places(&g->a.in.k);
+        own_places own = find_places(&g.a->in.k);
         fv_copy_wait<0>();
         __syncthreads();
         for (int tile = 0; tile < AHEAD; tile++)
-            load_ahead(&g->a.in.k, sh, own, list, keys_to_load(sh, tile), tile, tiles);
-        if (halves == BOTH_HALVES) write_visits(&p.batch, count);
-#pragma unroll
-        for (int i = 0; i < PANELS; i++)
-            s.q[i] = fv_load_fragment<false>(fv_shared_address(sh->q[i]) +
-                                             fv_fragment_offset<false>(fv_warp_in_group()));
+            load_ahead(&g.a->in.k, sh, own, list, keys_to_load(sh, tile), tile, tiles);
+        if (halves == BOTH_HALVES) write_visits(&p.batch, (int)blockIdx.x, count);
+        load_own_queries(s.q, sh->q);
         write_weighted_q<TYPE, TOKENS>(&p, sh, s.q, weights);
 #pragma unroll
         for (int e = 0; e < PANELS * 32; e++) s.dq[e / 32][e % 32] = 0;

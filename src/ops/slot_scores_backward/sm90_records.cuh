@@ -19,25 +19,31 @@ static constexpr int LOWER_BIT_SHIFT = TYPE == FV_FLOAT16 ? 8 : 64;
 
 /* A group has one for each key that it names, in ascending order. */
 struct alignas(16) key_record {
-    /* For each half. Its row 16 * s + 8 * j + 2 * c + e has bit 16 * e + 8 * s + 2 * c + j. */
-    uint32_t positive[2];
-    /* The upper three bytes of a float for each half. The two low bytes are the key's place in its range, and
-     * are too slight to be worth clearing. A half with no gradient has no bits. */
-    uint32_t gradients[2];
+    struct {
+        uint32_t positive; /* the half's row 16 * s + 8 * j + 2 * c + e has bit 16 * e + 8 * s + 2 * c + j */
+        /* The upper three bytes of a float. The two halves' low bytes are the key's place in its range, and
+         * are too slight to be worth clearing. A half that adds nothing has no bits, or no weighted q. */
+        uint32_t gradient;
+    } halves[2];
 };
 
 FV_DEVICE key_record make_record(uint2 positive, float first, float second, uint32_t key) {
     uint32_t place = key % RANGE_KEYS;
-    return {{positive.x, positive.y},
-            {__byte_perm(__float_as_uint(first), place, 0x3214),
-             __byte_perm(__float_as_uint(second), place, 0x3215)}};
+    return {{{positive.x, __byte_perm(__float_as_uint(first), place, 0x3214)},
+             {positive.y, __byte_perm(__float_as_uint(second), place, 0x3215)}}};
+}
+
+FV_DEVICE uint4 record_words(const key_record &r) {
+    return make_uint4(r.halves[0].positive, r.halves[0].gradient, r.halves[1].positive, r.halves[1].gradient);
 }
 
 FV_DEVICE uint32_t record_place(const key_record &r) {
-    return __byte_perm(r.gradients[0], r.gradients[1], 0x40) & 0xffff;
+    return __byte_perm(r.halves[0].gradient, r.halves[1].gradient, 0x40) & 0xffff;
 }
 
-FV_DEVICE float record_gradient(const key_record &r, int half) { return __uint_as_float(r.gradients[half]); }
+FV_DEVICE float record_gradient(const key_record &r, int half) {
+    return __uint_as_float(r.halves[half].gradient);
+}
 
 /* Numbers from `total - before_end` to `end`, in a form that starts as zeros and grows by atomicMax. */
 struct span {
@@ -72,6 +78,18 @@ struct slice_sums {
     int32_t keys, copies;
 };
 
+enum { SWEEPING_BLOCKS = 3 }; /* on a multiprocessor */
+
+/* What the pass from the mass needs beside its batch. Each block has two rows of findings and of totals. */
+struct mass_pass {
+    float *loss;
+    uint2 *findings; /* `width` to a row */
+    float *totals;   /* `capacity` to a row, for keys that a token repeats */
+    int32_t blocks, width;
+};
+
+fv_status fv_sweep_groups(const row_groups *g, const record_batch *batch, const mass_pass *pass,
+                          const fv_call *call);
 fv_status fv_record_groups(const row_groups *g, const record_batch *batch, const fv_call *call);
 fv_status fv_add_records(const row_groups *g, const record_batch *batch, const slice_sums *sums,
                          const fv_call *call);

@@ -1,11 +1,11 @@
 /* A warpgroup lists the keys that a group names, each once and in ascending order, whatever the order of the
- * slots. It marks them in a bitmap, and a key's place is the number of bits before its own.
+ * slots.
  *
  * The list lies where the group's records will, a tile in the room of that tile's records. */
 #pragma once
 
 #include "gpu/select/list.cuh"
-#include "ops/slot_scores_backward/sm90_records.cuh"
+#include "ops/slot_scores_backward/sm90_bitmap.cuh"
 
 struct alignas(16) list_tile {
     int32_t keys[FV_TILE_ROWS];       /* filled up with a key of the list, and no gradient */
@@ -14,29 +14,13 @@ struct alignas(16) list_tile {
 
 static_assert(sizeof(list_tile) <= FV_TILE_ROWS * sizeof(key_record), "must fit in the records' room");
 
-/* A thread counts an odd number of neighbouring words, so that a warp's reads fall in different banks. */
-enum { MOST_OWN_WORDS = 47, RUN_SLOTS = 4, RUN = RUN_SLOTS * FV_WARPGROUP, HELD_RUNS = 4 };
-
-/* A word has 32 keys' bits for each token. Once counted, it has them for either, and the bits before it. */
-struct key_bitmap {
-    uint2 words[MOST_OWN_WORDS * FV_WARPGROUP];
-};
+enum { RUN_SLOTS = 4, RUN = RUN_SLOTS * FV_WARPGROUP, HELD_RUNS = 4 };
 
 struct union_state {
     uint32_t peaks[2][4]; /* of each token's d_scores */
     uint32_t last_keys[4];
     int32_t counts[4];
 };
-
-/* The keys that the bitmap stands for. */
-struct key_window {
-    int32_t first, own_words;
-};
-
-FV_DEVICE uint32_t window_keys(key_window w) { return (uint32_t)w.own_words * FV_WARPGROUP * 32; }
-
-/* A key's bit in the window. That of a dead one, or of another window's, is past the end. */
-FV_DEVICE uint32_t bit_of(key_window w, uint32_t key) { return key - (uint32_t)w.first; }
 
 /* Even a key that fills every slot keeps its sum within float16. */
 FV_DEVICE int gradient_shift(const row_groups *g, const union_state *u, int token) {
@@ -56,7 +40,7 @@ FV_DEVICE void read_runs(held_slots<TOKENS> *held, const row_groups *g, int firs
     bool usual = ids->dtype == FV_INT32 && ids->stride[1] == 1 && gradients->stride[1] == 1;
 #pragma unroll
     for (int t = 0; t < TOKENS; t++) {
-        int token = token_of(g, t), own = first + (int)threadIdx.x;
+        int token = token_of(own_group(g), t), own = first + (int)threadIdx.x;
         if (!usual) {
 #pragma unroll
             for (int r = 0; r < HELD_RUNS; r++)
@@ -79,8 +63,7 @@ FV_DEVICE void read_runs(held_slots<TOKENS> *held, const row_groups *g, int firs
 template <int TOKENS>
 FV_DEVICE bool mark_keys(const row_groups *g, key_bitmap *map, union_state *u, key_window w,
                          const int (&lengths)[2], held_slots<TOKENS> *held) {
-    for (int i = 0; i < w.own_words; i++) map->words[i * FV_WARPGROUP + threadIdx.x] = make_uint2(0, 0);
-    __syncthreads();
+    clear_marks(map, w);
     uint32_t peaks[TOKENS] = {}, repeats = 0, last_key = 0, keys = (uint32_t)g->a.in.k.shape[0];
     int longest = max(lengths[0], lengths[1]), first = 0;
     do {
@@ -91,14 +74,11 @@ FV_DEVICE bool mark_keys(const row_groups *g, key_bitmap *map, union_state *u, k
 #pragma unroll
             for (int e = 0; e < TOKENS * RUN_SLOTS; e++) {
                 int t = e / RUN_SLOTS;
-                uint32_t key = held->runs[r][t].keys[e % RUN_SLOTS], bit = bit_of(w, key),
-                         mask = 1u << bit % 32;
+                uint32_t key = held->runs[r][t].keys[e % RUN_SLOTS];
                 uint32_t size = magnitude(held->runs[r][t].gradients[e % RUN_SLOTS]);
                 bool live = key < keys && size;
                 if (live) peaks[t] = max(peaks[t], size), last_key = key;
-                /* With no branch, the atomics fly together. */
-                if (!live || bit >= window_keys(w)) bit = 32 * threadIdx.x, mask = 0;
-                repeats |= atomicOr((uint32_t *)&map->words[bit / 32] + t, mask) & mask;
+                repeats |= mark_key(map, w, t, key, live);
             }
         }
     } while ((first += HELD_RUNS * RUN) < longest);
@@ -106,35 +86,6 @@ FV_DEVICE bool mark_keys(const row_groups *g, key_bitmap *map, union_state *u, k
     for (int t = 0; t < TOKENS; t++) offer_peak(u->peaks[t], peaks[t]);
     offer_peak(u->last_keys, last_key);
     return __syncthreads_or((int)(repeats != 0));
-}
-
-/* Numbers the marked keys from `count` on, and returns the new count. Readers need a barrier after it. */
-FV_DEVICE int count_keys(key_bitmap *map, union_state *u, key_window w, int count) {
-    uint2 *words = &map->words[threadIdx.x * w.own_words];
-    int own = 0;
-#pragma unroll 4
-    for (int i = 0; i < w.own_words; i++) own += __popc(words[i].x | words[i].y);
-    fv_sums lanes = fv_warp_sums((uint32_t)own);
-    if (fv_lane() == 0) u->counts[fv_warp_in_group()] = (int32_t)lanes.total;
-    __syncthreads();
-    uint32_t before = (uint32_t)count + lanes.before;
-#pragma unroll
-    for (int warp = 0; warp < 4; warp++) {
-        count += u->counts[warp];
-        if (warp < fv_warp_in_group()) before += u->counts[warp];
-    }
-#pragma unroll 4
-    for (int i = 0; i < w.own_words; i++) {
-        uint32_t bits = words[i].x | words[i].y;
-        words[i] = make_uint2(bits, before);
-        before += __popc(bits);
-    }
-    return fv_uniform(count);
-}
-
-FV_DEVICE int place_of(const key_bitmap *map, uint32_t bit) {
-    uint2 word = map->words[bit / 32];
-    return (int)word.y + __popc(word.x & ((1u << bit % 32) - 1));
 }
 
 /* The word of the list that has an entry's key. Its gradients are one and two tiles' rows on. */
@@ -180,30 +131,15 @@ FV_DEVICE void add_up_keys(const row_groups *g, const key_bitmap *map, const uni
     float boost = power_of_two(gradient_shift(g, u, token));
 #pragma unroll 1
     for (int first = 0; first < length; first += 4 * 32) {
-        slots_of<4> own = read_slots<4>(&g->a, token_of(g, token), first, length, 32);
+        slots_of<4> own = read_slots<4>(&g->a, token_of(own_group(g), token), first, length, 32);
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            uint32_t bit = bit_of(w, own.keys[i]);
-            int turn = __popc(__match_any_sync(~0u, bit) & ((1u << fv_lane()) - 1));
-            for (turn = bit < window_keys(w) ? turn : -1; __any_sync(~0u, turn >= 0); turn--) {
-                if (turn == 0) {
-                    uint32_t *to = entry_word(list, place_of(map, bit));
-                    to[0] = own.keys[i];
-                    atomicAdd((float *)to + (1 + token) * FV_TILE_ROWS, own.gradients[i] * boost);
-                }
-                __syncwarp();
-            }
-        }
+        for (int i = 0; i < 4; i++)
+            in_order_of_lanes(map, w, own.keys[i], [&](int place) {
+                uint32_t *to = entry_word(list, place);
+                to[0] = own.keys[i];
+                atomicAdd((float *)to + (1 + token) * FV_TILE_ROWS, own.gradients[i] * boost);
+            });
     }
-}
-
-/* Writes where the ranges that start in the window do so in the list. */
-FV_DEVICE void write_starts(const record_batch *b, const key_bitmap *map, key_window w) {
-    static_assert(RANGE_KEYS % 32 == 0, "a range is whole words");
-    for (int range = (w.first + RANGE_KEYS - 1) / RANGE_KEYS + (int)threadIdx.x;
-         range < b->ranges && bit_of(w, range * RANGE_KEYS) < window_keys(w); range += FV_WARPGROUP)
-        b->starts[(int64_t)range * b->groups + blockIdx.x] =
-            (int32_t)map->words[bit_of(w, range * RANGE_KEYS) / 32].y;
 }
 
 /* Returns the number of entries, after a barrier. */
@@ -211,12 +147,12 @@ template <int TOKENS>
 FV_DEVICE int make_union(const row_groups *g, const record_batch *b, key_bitmap *map, union_state *u,
                          const int (&lengths)[2], key_record *list) {
     int count = 0, keys = (int)g->a.in.k.shape[0];
-    key_window w = {0, min(((keys - 1) / (32 * FV_WARPGROUP) + 1) | 1, (int)MOST_OWN_WORDS)};
+    key_window w = window_for(0, keys);
     for (; w.first < keys; w.first += (int32_t)window_keys(w)) {
         held_slots<TOKENS> held;
         bool repeats = mark_keys<TOKENS>(g, map, u, w, lengths, &held);
         int start = count;
-        count = count_keys(map, u, w, count);
+        count = count_keys(map, u->counts, w, count);
         for (int at = start + (int)threadIdx.x; at < fv_round_up(count, FV_TILE_ROWS); at += FV_WARPGROUP) {
             uint32_t *to = entry_word(list, at);
             if (at >= count) to[0] = peak_of(u->last_keys);
@@ -229,7 +165,7 @@ FV_DEVICE int make_union(const row_groups *g, const record_batch *b, key_bitmap 
             place_keys<TOKENS>(g, map, u, w, lengths, &held, list);
         else if (warp < TOKENS)
             add_up_keys(g, map, u, w, warp, warp ? lengths[1] : lengths[0], list);
-        write_starts(b, map, w);
+        write_starts(b, (int)blockIdx.x, map, w);
         if (threadIdx.x == 0) b->starts[(int64_t)b->ranges * b->groups + blockIdx.x] = count;
         __syncthreads();
     }
