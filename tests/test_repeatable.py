@@ -37,9 +37,16 @@ def test_both_pools(lib, repeat, T, H, dtype):
     assert_attention(repeat(case), case)
 
 
-@params("D,d_v", [(80, 48)], [(16, 16), (512, 512), (576, 576)])
-def test_other_dimensions(lib, repeat, D, d_v):
+@params(
+    "D,d_v",
+    [(80, 48), (144, 144), (208, 176)],
+    [(16, 16), (192, 128), (496, 496), (512, 448), (512, 512), (528, 512), (576, 576)],
+)
+@pytest.mark.parametrize("spike", [1, 3000])
+def test_other_dimensions(lib, repeat, D, d_v, spike):
+    """A spike in a few columns makes addends that are too large for one add."""
     case = cases.pooled_attention(lib.home, "range and window", D=D, d_v=d_v)
+    case.dout[:, 0, [3, d_v - 1]] *= spike
     assert_attention(repeat(case), case)
 
 

@@ -86,7 +86,7 @@ attention_backward_sm90(FV_PARAMS(backward_params) p) {
         run_scores<TYPE, D, NARROW, REPEATABLE>(&p, sh);
     } else if (REPEATABLE && group == 3) {
         fv_registers_release<REGISTERS<D, REPEATABLE>.helpers>();
-        run_adders<D>(&p, sh);
+        run_adders<D, NARROW>(&p, sh);
     } else {
         fv_registers_acquire<REGISTERS<D, REPEATABLE>.keys>();
         run_keys<TYPE, D, NARROW, REPEATABLE>(&p, sh);
@@ -97,7 +97,6 @@ static const char *refusal(const void *args, const fv_device *) {
     const fv_attention_backward_args *a = (const fv_attention_backward_args *)args;
     if (a->deterministic && fv_key_count(&a->in) > MOST_ADDED_KEYS)
         return "needs fewer keys for repeatable sums";
-    if (a->deterministic) return fv_key_stage_refusal(&a->in, &a->out);
     int64_t dim = a->in.q.shape[2], values = a->out.shape[2];
     bool fits = dim > 128 && values <= FV_VALUE_DIM &&
                 dim - values <= FV_PANEL_COLUMNS; /* sm80 is as fast up to 128 */
@@ -112,14 +111,18 @@ static size_t workspace(const void *args, const fv_device *device) {
 
 typedef void (*backward_kernel)(backward_params);
 
+template <int TYPE, bool REPEATABLE>
+static backward_kernel kernel_for_shape(const fv_attention_backward_args *a) {
+    int64_t dim = a->in.q.shape[2];
+    if (a->out.shape[2] != FV_VALUE_DIM || dim % FV_PANEL_COLUMNS)
+        return attention_backward_sm90<TYPE, 576, true, REPEATABLE>;
+    return dim == 512 ? attention_backward_sm90<TYPE, 512, false, REPEATABLE>
+                      : attention_backward_sm90<TYPE, 576, false, REPEATABLE>;
+}
+
 template <int TYPE>
 static backward_kernel kernel_for(const fv_attention_backward_args *a) {
-    if (fv_key_stage_refusal(&a->in, &a->out)) return attention_backward_sm90<TYPE, 576, true, false>;
-    if (a->in.q.shape[2] == 512)
-        return a->deterministic ? attention_backward_sm90<TYPE, 512, false, true>
-                                : attention_backward_sm90<TYPE, 512, false, false>;
-    return a->deterministic ? attention_backward_sm90<TYPE, 576, false, true>
-                            : attention_backward_sm90<TYPE, 576, false, false>;
+    return a->deterministic ? kernel_for_shape<TYPE, true>(a) : kernel_for_shape<TYPE, false>(a);
 }
 
 static fv_status add_rows(backward_params *p, const fv_call *call) {

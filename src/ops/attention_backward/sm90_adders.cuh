@@ -10,7 +10,7 @@
 
 enum {
     NO_MORE_TILES = -1,
-    MOST_ADDED_KEYS = 1 << 26 /* their strips are counted in 32 bits */
+    MOST_ADDED_KEYS = 1 << 25 /* their half strips are counted in 32 bits */
 };
 
 /* A key thread's part of a strip is two chunks. Pair n of it is of its key n % 2. The gap puts lanes that
@@ -36,11 +36,18 @@ FV_DEVICE uint2 read_pairs(backward_shared *sh, uint32_t from, int slot, int n) 
     return pairs;
 }
 
-template <int D>
+/* The key warps leave out panels that have no columns. D / 64 follows the last. */
+template <int D, bool NARROW>
+FV_DEVICE int panel_after(const backward_params *p, int panel) {
+    if (!NARROW || panel == FV_VALUE_PANELS || panel_has<NARROW>(p, panel + 1, 0)) return panel + 1;
+    return FV_VALUE_PANELS + !panel_has<NARROW>(p, FV_VALUE_PANELS, 0);
+}
+
+template <int D, bool NARROW>
 FV_DEVICE void run_adders(const backward_params *p, backward_shared *sh) {
-    constexpr int STRIPS = D / STRIP_COLUMNS;
-    /* At D 576 that would leave no registers to read ahead with. Rows are then counted in strips, and change
-     * as they are used, which stops the compiler from keeping their addresses. */
+    constexpr int PANELS = D / FV_PANEL_COLUMNS, UNIT = STRIP_COLUMNS / 2;
+    /* At D 576 that would leave no registers to read ahead with. Rows are then counted in half strips, and
+     * change as they are used, which stops the compiler from keeping their addresses. */
     constexpr bool KEEPS_ADDRESSES = D == FV_VALUE_DIM;
     for (int slot = 0; slot < 2; slot++) fv_barrier_arrive(SLOT_FREE + slot, 2 * FV_WARPGROUP);
     for (;;) {
@@ -55,18 +62,22 @@ FV_DEVICE void run_adders(const backward_params *p, backward_shared *sh) {
         int32_t rows[8];
 #pragma unroll
         for (int n = 0; n < 8; n++)
-            rows[n] =
-                sh->order[which].keys[first_key + n / 2 * 2 + n % 2 * 8] * (KEEPS_ADDRESSES ? 1 : STRIPS);
+            rows[n] = sh->order[which].keys[first_key + n / 2 * 2 + n % 2 * 8] *
+                      (KEEPS_ADDRESSES ? 1 : row_columns<D, NARROW>(p) / UNIT);
         uint2 ahead = read_pairs(sh, from, 0, 0);
         float *sums = p->sums.keys.rows + 2 * pair;
 #pragma unroll 1
-        for (int strip = 0; strip < STRIPS; strip += 2) {
+        for (int panel = 0, next_panel; panel < PANELS; panel = next_panel) {
+            next_panel = panel_after<D, NARROW>(p, panel);
+            /* What moves a row on after each of the panel's strips. */
+            const int steps[2] = {
+                2, (panel_start<NARROW>(p, next_panel) - panel_start<NARROW>(p, panel)) / UNIT - 2};
 #pragma unroll
             for (int n = 0; n < 16; n += 2) {
                 /* The next pairs are read first, or the memory queue would be empty when they come. */
                 const uint32_t pairs[2] = {ahead.x, ahead.y};
                 int next = (n + 2) % 16;
-                if (next || strip + 2 < STRIPS) {
+                if (next || next_panel < PANELS) {
                     if (next % 8 == 0) fv_barrier_sync(SLOT_FULL + next / 8, 2 * FV_WARPGROUP);
                     ahead = read_pairs(sh, from, next / 8, next % 8);
                 }
@@ -75,8 +86,11 @@ FV_DEVICE void run_adders(const backward_params *p, backward_shared *sh) {
                     int32_t *row = &rows[n % 8 + i];
                     float *to = KEEPS_ADDRESSES
                                     ? fv_row_here<D * sizeof(float)>(sums, *row) + n / 8 * STRIP_COLUMNS
-                                    : fv_row_here<STRIP_COLUMNS * sizeof(float)>(sums, (*row)++);
-                    fv_add_word((fv_word *)to, plain_word(pairs[i]));
+                                    : fv_row_here<UNIT * sizeof(float)>(sums, *row);
+                    if (!KEEPS_ADDRESSES) *row += steps[n / 8];
+                    /* Past a panel's columns, zeros go to the sums that follow. */
+                    bool exists = panel_has<NARROW>(p, panel, n / 8 * STRIP_COLUMNS + 2 * (int)pair);
+                    fv_add_word((fv_word *)to, plain_word(exists ? pairs[i] : 0));
                 }
                 __syncwarp();
             }

@@ -34,7 +34,7 @@ FV_DEVICE uint32_t *set_aside(const backward_params *p, uint32_t chunk) {
 }
 
 /* `large` has a bit for each strip in which the thread set aside its part of its key i. */
-template <int D>
+template <int D, bool NARROW>
 FV_DEVICE void add_large_numbers(const backward_params *p, const tile_order *order, uint32_t thread, int i,
                                  uint32_t large) {
     constexpr int OWN = D / 64;
@@ -48,21 +48,40 @@ FV_DEVICE void add_large_numbers(const backward_params *p, const tile_order *ord
         int32_t key = order->keys[slot];
         float scale = order->scales[slot];
         if (key < 0) continue;
-        fv_word *words = (fv_word *)(p->sums.keys.rows + (int64_t)key * D) + lane;
+        fv_word *words = (fv_word *)(p->sums.keys.rows + (int64_t)key * row_columns<D, NARROW>(p)) + lane;
         const uint32_t *from = set_aside<D>(p, (thread - lane + owner) * FV_CHUNK_BYTES) + lane / 4 * 2 + i;
         float2 pairs[OWN];
 #pragma unroll
         for (int n = 0; n < OWN; n++)
             pairs[n] = fv_unpack<FV_BFLOAT16>(strips >> 2 * n & 1 ? from[16 * n] : 0);
-        fv_word first[OWN];
-        fv_split_large(&p->sums.keys, key, scale, words, 32, pairs, first);
+        if constexpr (NARROW) {
 #pragma unroll
-        for (int n = 0; n < OWN; n++) fv_add_word(words + 32 * n, first[n]);
+            for (int n = 0; n < OWN; n++)
+                if (panel_has<NARROW>(p, n, 2 * (int)lane))
+                    fv_add_large(&p->sums.keys, key, scale, words + panel_start<NARROW>(p, n) / 2, pairs[n].x,
+                                 pairs[n].y);
+        } else {
+            fv_word first[OWN];
+            fv_split_large(&p->sums.keys, key, scale, words, 32, pairs, first);
+#pragma unroll
+            for (int n = 0; n < OWN; n++) fv_add_word(words + 32 * n, first[n]);
+        }
     }
     __syncwarp();
 }
 
-template <int TYPE, int D>
+FV_DEVICE void hand_over(backward_shared *sh, const tile_order *order, const key_lane &lane, int strip,
+                         const uint32_t (&pairs)[8]) {
+    fv_barrier_sync(SLOT_FREE + strip % 2, 2 * FV_WARPGROUP);
+    if (strip == 0 && lane.chunk == 0) sh->adding = (int32_t)(order - sh->order);
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        *(uint4 *)(sh->strips + lane.chunk + chunk_offset(strip, half)) =
+            make_uint4(pairs[4 * half], pairs[4 * half + 1], pairs[4 * half + 2], pairs[4 * half + 3]);
+    fv_barrier_arrive(SLOT_FULL + strip % 2, 2 * FV_WARPGROUP);
+}
+
+template <int TYPE, int D, bool NARROW>
 FV_DEVICE void add_fixed_tile(const backward_params *params, backward_shared *sh, tile_order *order,
                               const key_lane &lane, const key_weights &weights,
                               float (&dq)[PART_PANELS * 32]) {
@@ -85,27 +104,26 @@ FV_DEVICE void add_fixed_tile(const backward_params *params, backward_shared *sh
 #pragma unroll
         for (int n = 0; n < 8; n++) pairs[n] = fv_pack<FV_BFLOAT16>(d[2 * n], d[2 * n + 1]);
         if (strip + 1 < STRIPS) start_strip<TYPE>(d, strip + 1, weights, strip + 1 < VALUE_STRIPS);
-        const bool small[2] = {all_below(pairs, 0, scales[0].limit), all_below(pairs, 1, scales[1].limit)};
-        if (!(small[0] && small[1])) {
-            uint32_t *to = set_aside<D>(params, lane.chunk) + 8 * strip;
+        if (panel_has<NARROW>(params, strip / 2, 0)) {
+            const bool small[2] = {all_below(pairs, 0, scales[0].limit),
+                                   all_below(pairs, 1, scales[1].limit)};
+            if (!(small[0] && small[1])) {
+                uint32_t *to = set_aside<D>(params, lane.chunk) + 8 * strip;
 #pragma unroll
-            for (int n = 0; n < 8; n++) to[n] = pairs[n], pairs[n] = small[n % 2] ? pairs[n] : 0;
-            for (int i = 0; i < 2; i++) large[i] |= (uint32_t)!small[i] << strip;
+                for (int n = 0; n < 8; n++) to[n] = pairs[n], pairs[n] = small[n % 2] ? pairs[n] : 0;
+                for (int i = 0; i < 2; i++) large[i] |= (uint32_t)!small[i] << strip;
+            }
+#pragma unroll
+            for (int n = 0; n < 8; n++)
+                pairs[n] = fv_fma_pairs<FV_BFLOAT16>(pairs[n], scales[n % 2].factor, 0);
+            hand_over(sh, order, lane, strip, pairs);
         }
-#pragma unroll
-        for (int n = 0; n < 8; n++) pairs[n] = fv_fma_pairs<FV_BFLOAT16>(pairs[n], scales[n % 2].factor, 0);
-        fv_barrier_sync(SLOT_FREE + strip % 2, 2 * FV_WARPGROUP);
-        if (strip == 0 && lane.chunk == 0) sh->adding = (int32_t)(order - sh->order);
-#pragma unroll
-        for (int half = 0; half < 2; half++)
-            *(uint4 *)(sh->strips + lane.chunk + chunk_offset(strip, half)) =
-                make_uint4(pairs[4 * half], pairs[4 * half + 1], pairs[4 * half + 2], pairs[4 * half + 3]);
-        fv_barrier_arrive(SLOT_FULL + strip % 2, 2 * FV_WARPGROUP);
         end_strip<D, STRIPS>(params, sh, lane, strip);
     }
 #pragma unroll 1
     for (int i = 0; i < 2 && __any_sync(~0u, large[0] | large[1]); i++)
-        add_large_numbers<D>(params, order, fv_kept(lane.chunk) / FV_CHUNK_BYTES, i, i ? large[1] : large[0]);
+        add_large_numbers<D, NARROW>(params, order, fv_kept(lane.chunk) / FV_CHUNK_BYTES, i,
+                                     i ? large[1] : large[0]);
     fv_pipe_release(&order->pipe);
 }
 

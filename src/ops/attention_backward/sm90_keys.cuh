@@ -29,7 +29,7 @@ FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32
             fv_pipe_release(&sh->heads[part]);
         if (lane.chunk == 0) count_steps(&p->pace, TILE_STEPS);
     } else if constexpr (REPEATABLE) {
-        add_fixed_tile<TYPE, D>(p, sh, order, lane, weights, dq);
+        add_fixed_tile<TYPE, D, NARROW>(p, sh, order, lane, weights, dq);
     } else if (__any_sync(~0u, kind == SHARED_TILE)) {
         add_shared_tile<TYPE, D, NARROW>(p, sh, order, lane, *shared_tiles, weights, dq);
         ++*shared_tiles;
@@ -42,7 +42,10 @@ FV_DEVICE int32_t add_tile(const backward_params *p, backward_shared *sh, uint32
 template <int TYPE, int D, bool NARROW, bool REPEATABLE>
 FV_DEVICE void run_keys(const backward_params *p, backward_shared *sh) {
     uint32_t tiles = 0, shared_tiles = 0, sweeps = 0;
-    for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
+    for (int32_t index = (int32_t)blockIdx.x, blocks = 0, next; index != FV_NO_BLOCK;
+         index = next, blocks++) {
+        /* The tile's barrier would do. But without this ptxas takes the counters out of uniform registers. */
+        fv_pipe_await(&sh->heads[0], blocks);
         key_lane lane = {};
         lane.weights = fv_kept(fv_shared_address(sh->ds) + fv_fragment_offset<true>(fv_warp_in_group()));
         lane.chunk = fv_kept(threadIdx.x % FV_WARPGROUP * FV_CHUNK_BYTES);

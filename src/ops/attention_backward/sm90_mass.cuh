@@ -6,23 +6,14 @@
 
 #include "ops/attention_backward/sm90_places.cuh"
 
-/* Of a quad's two keys in a transposed fragment, each of its first two lanes takes one. This is that key's
- * place in the row or its list, or NO_MASS. */
-FV_DEVICE int32_t place_for_mass(const tile_order *order, uint64_t live, uint32_t thread) {
-    uint32_t key = thread / 32 * BAND_ROWS + thread / 4 % 8 + thread % 2 * 8;
-    int32_t first = order->first_place;
-    return first != NO_MASS && thread % 4 < 2 && live >> key & 1 ? first + (int32_t)key : NO_MASS;
-}
-
 /* Also releases the tile's second part, which holds p. */
 template <int TYPE>
-FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t index, int32_t place,
+FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t index, int32_t first_place,
                         float boost) {
     fv_barrier_sync(AMONG_SCORES, FV_WARPGROUP);
     fv_fragment weights = fv_load_fragment<true>(fv_shared_address(sh->ds) + P_OFFSET +
                                                  fv_fragment_offset<true>(fv_warp_in_group()));
     release_for_bulk_copy(&sh->part[1]);
-    int32_t slot = place >= LISTED_PLACE ? slots_of_list(p, index)[place - LISTED_PLACE] : place;
     float sums[2] = {};
 #pragma unroll
     for (int e = 0; e < 16; e++) {
@@ -32,8 +23,12 @@ FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t i
     bool odd = fv_lane() % 2;
     float sum = (odd ? sums[1] : sums[0]) + __shfl_xor_sync(~0u, odd ? sums[0] : sums[1], 1);
     sum += __shfl_xor_sync(~0u, sum, 2);
-    if (place != NO_MASS)
+    /* Dead slots have none. */
+    if (first_place != NO_MASS && fv_lane() % 4 < 2 && sum > 0) {
+        int32_t place = first_place + fv_fragment_row(odd);
+        int32_t slot = place >= LISTED_PLACE ? slots_of_list(p, index)[place - LISTED_PLACE] : place;
         atomicAdd(p->mass + band_start(p, index, 0).token * p->a.mass.shape[1] + slot,
                   __fdividef(sum, boost));
+    }
     __syncwarp();
 }

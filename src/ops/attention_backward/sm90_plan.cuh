@@ -40,7 +40,7 @@ static backward_plan plan(const fv_attention_backward_args *a, const fv_device *
     backward_params p = {{}, {}, {}, *a, fv_take_gradient_sums(arena, a, 2 * fv_blocks_per_token(heads))};
     p.list_room = (int32_t)fv_min(fv_round_up(fv_most_slots(&a->in), FV_TILE_ROWS), MOST_SORTED);
     if (a->deterministic)
-        p.large_pairs = (uint32_t *)fv_arena_take(arena, device->processors * a->in.q.shape[2] *
+        p.large_pairs = (uint32_t *)fv_arena_take(arena, device->processors * FV_MAX_DIM *
                                                              sizeof(uint16_t[FV_TILE_ROWS]));
     size_t before = arena->used;
     counters *c = (counters *)fv_arena_take(arena, sizeof(counters));

@@ -95,7 +95,7 @@ FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, int3
         __syncwarp();
         fv_store_fragment<false>(p_place, {});
     }
-    int32_t next = order->next, own_place = place_for_mass(order, live, thread);
+    int32_t next = order->next, first_place = order->first_place;
     fv_fence_async_shared();
     fv_arrive(&order->ready);
 
@@ -116,7 +116,7 @@ FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, int3
     if constexpr (HAS_LAST) fv_wgmma_pin(sums->last.dq);
     fv_pipe_release(&sh->part[0]);
     if (p->mass)
-        add_mass<TYPE>(p, sh, index, own_place, boost);
+        add_mass<TYPE>(p, sh, index, first_place, boost);
     else
         fv_pipe_release(&sh->part[1]);
     return fv_uniform(next);
