@@ -134,6 +134,25 @@ def test_nvfp4_finds_its_global_scale(lib, shared):
     assert_equal(dequantize(lib, x.shape, **got), formats.dequantize(data, scales).float() * (1 / g))
 
 
+@params(
+    "dtype, shape",
+    [(BF16, (2, 3, 528)), (F16, (1, 5, 2064))],
+    [(dtype, (2, 130, k)) for dtype in (BF16, F16) for k in (496, 512, 768, 2048, 7168, 16384, 16400)],
+)
+def test_nvfp4_with_a_scale_for_each_long_row(lib, dtype, shape):
+    """On a GPU these have a kernel of their own, which rows with a gap between their values do not take."""
+    x = values(*shape[:2], shape[2] + 8, dtype=dtype)[..., 8:]
+    x[0, 0, -1], x[0, 1, 17] = math.inf, math.nan
+    apart = x.repeat_interleave(2, -1)[..., ::2]
+    got, want = (quantize(lib, t, "nvfp4", global_scale=Output((*shape[:2], 1), F32)) for t in (x, apart))
+    for name in got:
+        assert_codes(got[name], want[name])
+    x, got_data = x[:, 2:], got["data"][:, 2:]
+    assert_codes(
+        got_data, formats.quantize(x, "nvfp4", nvfp4_encode_scale(x.abs().amax(-1, keepdim=True)))[0]
+    )
+
+
 @params("name", ["mxfp8"], ["nvfp4"])
 def test_a_given_encode_scale(lib, name):
     x, g = values(2, 40, 64), torch.tensor([0.37, 5.0, 11.3])[::2].view(2, 1, 1)

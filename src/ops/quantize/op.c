@@ -114,6 +114,7 @@ fv_status fv_amax(const fv_amax_args *args, void *work, size_t bytes, void *stre
     return fv_run_op(&amax, args, work, bytes, stream);
 }
 
+FV_DECLARE_IMPL(fv_quantize_by_row_gpu);
 FV_DECLARE_IMPL(fv_quantize_gpu);
 FV_DECLARE_IMPL(fv_quantize_cpu);
 
@@ -126,8 +127,10 @@ static void check_quantize(fv_check *check, void *args) {
     fv_check_tensor(check, "padded_ends", &a->padded_ends, "E", FV_TYPE(FV_INT32), FV_OUTPUT | FV_OPTIONAL);
 }
 
-static const fv_op quantize = {
-    "quantize", sizeof(fv_quantize_args), check_quantize, {&fv_quantize_gpu, &fv_quantize_cpu}};
+static const fv_op quantize = {"quantize",
+                               sizeof(fv_quantize_args),
+                               check_quantize,
+                               {&fv_quantize_by_row_gpu, &fv_quantize_gpu, &fv_quantize_cpu}};
 
 fv_status fv_quantize_plan(const fv_quantize_args *args, fv_plan *plan) {
     return fv_plan_op(&quantize, args, plan);
