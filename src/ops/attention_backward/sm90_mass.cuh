@@ -1,7 +1,7 @@
 /* The mass: each slot's p, summed over the heads. The score warps make it while they wait for the next tile.
  *
- * It is added to zeros. A slot gets at most two addends, from the two blocks of a token, so their order does
- * not show. */
+ * It starts as zeros. Where a token has two blocks, both add to it, and the order of two addends does not
+ * show. Otherwise it is stored, since an add that misses L2 holds up all that follow it. */
 #pragma once
 
 #include "ops/attention_backward/sm90_places.cuh"
@@ -27,8 +27,11 @@ FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t i
     if (first_place != NO_MASS && fv_lane() % 4 < 2 && sum > 0) {
         int32_t place = first_place + fv_fragment_row(odd);
         int32_t slot = place >= LISTED_PLACE ? slots_of_list(p, index)[place - LISTED_PLACE] : place;
-        atomicAdd(p->mass + band_start(p, index, 0).token * p->a.mass.shape[1] + slot,
-                  __fdividef(sum, boost));
+        float *to = p->mass + band_start(p, index, 0).token * p->a.mass.shape[1] + slot;
+        if (1 << p->band_shift > BANDS)
+            atomicAdd(to, __fdividef(sum, boost));
+        else
+            __stcs(to, __fdividef(sum, boost));
     }
     __syncwarp();
 }
