@@ -4,29 +4,36 @@
  *
  * Each step waits for the last, so several blocks share a multiprocessor.
  *
- * Shared    q 8 KiB; keys[4] 64 KiB, reused for the bitmap and the weighted q */
+ * Shared    q 8 KiB and keys[4] 64 KiB; later the weighted q 16 KiB and the bitmap 46 KiB */
 #include "ops/slot_scores_backward/sm90_bitmap.cuh"
 #include "ops/slot_scores_backward/sm90_sweep.cuh"
 #include "ops/slot_scores_backward/sm90_weighted_q.cuh"
 
 enum { MARKED_SLOTS = 16, PLACED_SLOTS = 8 }; /* by a thread at once */
 
-struct swept_token {
+struct token_state {
     fv_row_norms norms;
-    int32_t length; /* 0 if it has no loss */
-    float scale;    /* of its records' gradients */
+    int32_t length; /* after its sweep, 0 if it has no loss */
+    float factor;   /* its row's times the scale, and later that of its records' gradients */
 };
 
-struct mass_shared {
-    sweep_shared sweep;
-    swept_token tokens[2];
+struct listing_shared {
+    char weighted_q[PANELS][FV_PANEL_BYTES];
+    key_bitmap map;
     float losses[2][4];
     uint32_t peaks[4];
     int32_t counts[4];
 };
+
+struct mass_shared {
+    union {
+        sweep_shared sweep;
+        listing_shared listing;
+    };
+    token_state tokens[2];
+    float weights[FV_TILE_ROWS];
+};
 static_assert(SWEEPING_BLOCKS * (sizeof(mass_shared) + 1024) <= 228 * 1024, "must share a multiprocessor");
-static_assert(sizeof(key_bitmap) <= (size_t)(KEY_STAGES - 1) * STAGE_BYTES,
-              "the last stage has the weighted q");
 
 struct mass_params {
     row_groups groups;
@@ -34,18 +41,12 @@ struct mass_params {
     mass_pass pass;
 };
 
-FV_DEVICE token_slots slots_of_half(const mass_params *p, row_group g, int half, int length) {
-    return {g.a, token_of(g, half), length,
-            p->pass.findings + ((int64_t)blockIdx.x * 2 + half) * p->pass.width};
+FV_DEVICE token_slots slots_of_half(const mass_params *p, const mass_shared *sh, row_group g, int half) {
+    return {g.a, token_of(g, half), half < 2 ? fv_uniform(sh->tokens[half].length) : 0,
+            sh->weights + half * HEADS, p->pass.findings + ((int64_t)blockIdx.x * 2 + half) * p->pass.width};
 }
 
 /* ---- The sweeps ---- */
-
-/* What a token's sweep starts from. It is asked for while the one before it ends. */
-struct token_start {
-    int32_t length;
-    float factor, weight;
-};
 
 FV_DEVICE void prefetch_slots(const fv_slot_scores_backward_args *a, int token) {
     constexpr int LINE_SLOTS = 32;
@@ -54,35 +55,49 @@ FV_DEVICE void prefetch_slots(const fv_slot_scores_backward_args *a, int token) 
         fv_prefetch(own_half() ? (const void *)(mass_of(a, token) + slot) : ids_of(a, token) + slot);
 }
 
-FV_DEVICE token_start request_token(const fv_slot_scores_backward_args *a, int token) {
-    const fv_slot_inputs *in = &a->in;
-    int heads = (int)in->q.shape[1], head = (int)threadIdx.x;
-    if (token >= in->q.shape[0]) return {};
-    fv_prefetch_heads(&in->q, {token, 0, heads});
+FV_DEVICE void prefetch_token(const fv_slot_scores_backward_args *a, int token) {
+    if (token >= a->in.q.shape[0]) return;
+    fv_prefetch_heads(&a->in.q, {token, 0, (int)a->in.q.shape[1]});
     prefetch_slots(a, token);
-    return {fv_row_length(&in->lengths, token, in->indices.shape[1]), fv_row_factor(&a->factors, token),
-            head < heads
-                ? fv_load_float(&in->weights, token * in->weights.stride[0] + head * in->weights.stride[1])
-                : 0.0f};
 }
 
-/* `next` is for the group's first token, and is left for that of the block's next group. */
+/* One of the numbers that a group's sweeps start from: a weight in the first two warps, then a length, and
+ * then a factor. So the warps wait for them side by side. */
+FV_DEVICE uint32_t read_start(row_group g) {
+    const fv_slot_inputs *in = &g.a->in;
+    int thread = (int)threadIdx.x, token = token_of(g, thread < FV_TILE_ROWS ? thread / HEADS : thread % 2);
+    if (token >= in->q.shape[0]) return 0;
+    if (thread >= 96) return __float_as_uint(factor_of(g, thread % 2));
+    if (thread >= FV_TILE_ROWS) return fv_row_length(&in->lengths, token, in->indices.shape[1]);
+    int head = head_of(g, thread);
+    return head < 0 ? 0
+                    : __float_as_uint(fv_load_float(&in->weights, token * in->weights.stride[0] +
+                                                                      head * in->weights.stride[1]));
+}
+
+/* It ends in a barrier. */
+FV_DEVICE void store_start(mass_shared *sh, uint32_t number) {
+    uint32_t thread = threadIdx.x;
+    if (thread < FV_TILE_ROWS) sh->weights[thread] = __uint_as_float(number);
+    if (thread - 64 < 2) sh->tokens[thread % 2].length = (int32_t)number;
+    if (thread - 96 < 2) sh->tokens[thread % 2].factor = __uint_as_float(number);
+    __syncthreads();
+}
+
 template <int TYPE>
-FV_DEVICE void sweep_group(const mass_params *p, mass_shared *sh, row_group g, token_start *next) {
+FV_DEVICE void sweep_group(const mass_params *p, mass_shared *sh, row_group g) {
 #pragma unroll 1
-    for (int half = 0; half < 2; half++) {
-        token_start own = *next;
-        token_slots t = slots_of_half(p, g, half, fv_uniform(own.length));
+    for (int half = 0; half < 2 && token_of(g, half) < g.a->in.q.shape[0]; half++) {
+        token_slots t = slots_of_half(p, sh, g, half);
         auto meanwhile = [&] {
-            *next = request_token(g.a, t.token + (half ? 2 * (int)gridDim.x - 1 : 1));
-            if (half) prefetch_slots(g.a, t.token - 1), prefetch_slots(g.a, t.token);
+            if (half)
+                prefetch_slots(g.a, t.token - 1), prefetch_slots(g.a, t.token);
+            else
+                prefetch_token(g.a, t.token + 1);
         };
-        swept_token swept = {};
-        if (t.token < g.a->in.q.shape[0]) {
-            swept.norms = sweep_token<TYPE>(t, &sh->sweep, own.factor * g.a->in.scale, own.weight, meanwhile);
-            swept.length = swept.norms.per_mass != 0 ? t.length : 0;
-        }
-        if (threadIdx.x == 0) sh->tokens[half] = swept;
+        fv_row_norms norms = sweep_token<TYPE>(t, &sh->sweep, sh->tokens[half].factor, meanwhile);
+        if (threadIdx.x == 0)
+            sh->tokens[half].norms = norms, sh->tokens[half].length = norms.per_mass != 0 ? t.length : 0;
         __syncthreads();
     }
 }
@@ -163,7 +178,7 @@ FV_DEVICE void add_up_repeats(const token_slots &t, const fv_row_norms &norms, c
 
 /* Writes some slots' halves of their records, and the other halves of those that are one token's alone. Slots
  * that repeat a key write the same, from `totals`. Returns their share of the loss. */
-FV_DEVICE float place_keys(const fv_tensor *k, const found_slots<PLACED_SLOTS> &own, const swept_token &token,
+FV_DEVICE float place_keys(const fv_tensor *k, const found_slots<PLACED_SLOTS> &own, const token_state &token,
                            int half, const key_bitmap *map, key_window w, const float *totals,
                            key_record *records) {
     uint32_t width = min(window_keys(w), (uint32_t)k->shape[0] - w.first), second = -half;
@@ -184,7 +199,7 @@ FV_DEVICE float place_keys(const fv_tensor *k, const found_slots<PLACED_SLOTS> &
     }
 #pragma unroll
     for (int i = 0; i < PLACED_SLOTS; i++) {
-        uint32_t gradient = token.scale == 0 ? 0 : __float_as_uint(gradients[i] * token.scale),
+        uint32_t gradient = token.factor == 0 ? 0 : __float_as_uint(gradients[i] * token.factor),
                  positive = own.findings[i].y;
         uint4 r = record_words(make_record(make_uint2(positive & ~second, positive & second),
                                            __uint_as_float(gradient & ~second),
@@ -206,64 +221,67 @@ FV_DEVICE void place_group(const mass_params *p, mass_shared *sh, row_group g, f
 #pragma unroll 1
     for (int half = 0, first = 0; half < 2;) {
         const found_slots<PLACED_SLOTS> own = next;
-        const swept_token token = sh->tokens[half];
+        const token_state token = sh->tokens[half];
         bool last = first + RUN >= token.length;
         int coming = half + last;
         first = last ? 0 : first + RUN;
-        next = request_slots<PLACED_SLOTS, FV_WARPGROUP>(
-            slots_of_half(p, g, coming, coming < 2 ? sh->tokens[coming].length : 0),
-            first + (int)threadIdx.x);
+        next = request_slots<PLACED_SLOTS, FV_WARPGROUP>(slots_of_half(p, sh, g, coming),
+                                                         first + (int)threadIdx.x);
         loss += place_keys(&g.a->in.k, own, token, half, map, w,
                            totals ? totals + half * p->batch.capacity : NULL, records);
         if (last) {
             loss = fv_lane_sum<32>(loss);
-            if (fv_lane() == 0) sh->losses[half][fv_warp_in_group()] = loss;
+            if (fv_lane() == 0) sh->listing.losses[half][fv_warp_in_group()] = loss;
             loss = 0;
         }
         half = coming;
     }
 }
 
-/* q is on its way into `panels`. Readers of the tokens' scales need a barrier after it. */
+/* q is in `panels`. Readers of the tokens' factors need a barrier after it. */
 template <int TYPE>
-FV_DEVICE void make_weighted_q(mass_shared *sh, char (*panels)[FV_PANEL_BYTES], const float (&weights)[2],
-                               bool counts) {
+FV_DEVICE void make_weighted_q(mass_shared *sh, char (*panels)[FV_PANEL_BYTES]) {
+    float factor = sh->tokens[own_half()].factor;
+    const float weights[2] = {sh->weights[fv_fragment_row(0)] * factor,
+                              sh->weights[fv_fragment_row(1)] * factor};
     fv_fragment q[PANELS];
     load_own_queries(q, panels);
-    float scale = weigh_queries<TYPE, 2>(panels, sh->peaks, q, weights);
-    if (threadIdx.x % 64 == 0) sh->tokens[own_half()].scale = counts ? scale : 0.0f;
+    float scale = weigh_queries<TYPE, 2>(panels, sh->listing.peaks, q, weights);
+    if (threadIdx.x % 64 == 0 && factor != 0) sh->tokens[own_half()].factor = scale;
 }
 
+/* It also leaves what the block's next group starts from. */
 template <int TYPE>
 FV_DEVICE void write_records(const mass_params *p, mass_shared *sh, row_group g) {
     const record_batch *b = &p->batch;
-    auto *map = (key_bitmap *)sh->sweep.keys;
-    auto *panels = sh->sweep.keys[KEY_STAGES - 1];
+    key_bitmap *map = &sh->listing.map;
+    auto *panels = sh->listing.weighted_q;
     load_queries(g, panels[0], BOTH_HALVES), fv_copy_commit();
-    const float weights[2] = {weight_of(g, 0), weight_of(g, 1)};
+    uint32_t next_start = read_start({g.a, true, g.index + (int)gridDim.x});
     float *totals = p->pass.totals + (int64_t)blockIdx.x * 2 * b->capacity;
     int index = g.index - p->groups.first, count = 0, keys = (int)g.a->in.k.shape[0],
         warp = fv_warp_in_group();
     for (key_window w = window_for(0, keys); w.first < keys; w.first += (int32_t)window_keys(w)) {
         clear_marks(map, w);
         bool repeats = mark_keys(sh, g, map, w);
-        auto first_run = request_slots<PLACED_SLOTS, FV_WARPGROUP>(
-            slots_of_half(p, g, 0, sh->tokens[0].length), (int)threadIdx.x);
+        auto first_run =
+            request_slots<PLACED_SLOTS, FV_WARPGROUP>(slots_of_half(p, sh, g, 0), (int)threadIdx.x);
         fv_copy_wait<0>();
         repeats = __syncthreads_or(repeats);
         int start = count;
-        count = count_keys(map, sh->counts, w, count);
-        if (w.first == 0) make_weighted_q<TYPE>(sh, panels, weights, factor_of(g, own_half()) != 0);
+        count = count_keys(map, sh->listing.counts, w, count);
+        if (w.first == 0) make_weighted_q<TYPE>(sh, panels);
         for (int at = start + (int)threadIdx.x; repeats && at < count; at += FV_WARPGROUP)
             totals[at] = totals[b->capacity + at] = 0;
         __syncthreads();
         if (w.first == 0 && threadIdx.x == 0) send_weighted_q(b, index, panels);
         if (repeats) {
             if (warp < 2)
-                add_up_repeats(slots_of_half(p, g, warp, sh->tokens[warp].length), sh->tokens[warp].norms,
-                               map, w, totals + warp * b->capacity);
+                add_up_repeats(slots_of_half(p, sh, g, warp), sh->tokens[warp].norms, map, w,
+                               totals + warp * b->capacity);
             __syncthreads();
         }
+        prefetch_token(g.a, token_of(g, 0) + 2 * (int)gridDim.x);
         write_starts(b, index, map, w);
         if (threadIdx.x == 0) b->starts[(int64_t)b->ranges * b->groups + index] = count;
         place_group(p, sh, g, first_run, map, w, repeats ? totals : NULL,
@@ -271,7 +289,12 @@ FV_DEVICE void write_records(const mass_params *p, mass_shared *sh, row_group g)
         fv_bulk_wait_read<0>();
         __syncthreads();
     }
+    if (threadIdx.x < 2 && token_of(g, (int)threadIdx.x) < g.a->in.q.shape[0]) {
+        const float *losses = sh->listing.losses[threadIdx.x];
+        p->pass.loss[token_of(g, (int)threadIdx.x)] = (losses[0] + losses[1]) + (losses[2] + losses[3]);
+    }
     write_visits(b, index, count);
+    store_start(sh, next_start);
 }
 
 template <int TYPE>
@@ -279,15 +302,11 @@ FV_KERNEL(FV_WARPGROUP, SWEEPING_BLOCKS)
 sweep_groups(FV_PARAMS(mass_params) p) {
     auto *sh = (mass_shared *)fv_fixed_shared_memory();
     row_group g = {&p.groups.a, true, p.groups.first + (int)blockIdx.x};
-    token_start next = request_token(g.a, token_of(g, 0));
+    store_start(sh, read_start(g));
 #pragma unroll 1
     for (; g.index - p.groups.first < p.batch.groups; g.index += (int)gridDim.x) {
-        sweep_group<TYPE>(&p, sh, g, &next);
+        sweep_group<TYPE>(&p, sh, g);
         write_records<TYPE>(&p, sh, g);
-        int half = (int)threadIdx.x;
-        if (half < 2 && token_of(g, half) < g.a->in.q.shape[0])
-            p.pass.loss[token_of(g, half)] =
-                (sh->losses[half][0] + sh->losses[half][1]) + (sh->losses[half][2] + sh->losses[half][3]);
     }
 }
 

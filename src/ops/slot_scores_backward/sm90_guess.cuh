@@ -41,7 +41,9 @@ struct running_sums {
 };
 
 /* What each warp brings to a sum over the block. */
-typedef float4 warp_shares[4][2];
+struct warp_shares {
+    float4 guesses[4], moments[4][2];
+};
 
 FV_DEVICE float sum_slots(float x) {
 #pragma unroll
@@ -77,15 +79,15 @@ FV_DEVICE void count_slot(running_sums *s, const weighed_slot &own) {
 }
 
 /* The guess that the slots counted so far and one more of each thread give. It has a barrier. */
-FV_DEVICE guess make_guess(const running_sums *s, float score, float mass, warp_shares &shares) {
+FV_DEVICE guess make_guess(const running_sums *s, float score, float mass, float4 (&shares)[4]) {
     float top = fv_lane_max<32>(fmaxf(s->g.top, score));
     float exps = sum_slots(s->exps * exp_of(s->g.top - top) + exp_of(score - top));
     float masses = sum_slots(s->masses + mass);
-    if (fv_lane() == 0) shares[fv_warp_in_group()][0] = make_float4(top, exps, masses, 0);
+    if (fv_lane() == 0) shares[fv_warp_in_group()] = make_float4(top, exps, masses, 0);
     __syncthreads();
-    guess g = {fmaxf(fmaxf(shares[0][0].x, shares[1][0].x), fmaxf(shares[2][0].x, shares[3][0].x))};
+    guess g = {fmaxf(fmaxf(shares[0].x, shares[1].x), fmaxf(shares[2].x, shares[3].x))};
 #pragma unroll
-    for (const auto &warp : shares) g.exps += warp[0].y * exp_of(warp[0].x - g.top), g.masses += warp[0].z;
+    for (const auto &warp : shares) g.exps += warp.y * exp_of(warp.x - g.top), g.masses += warp.z;
     g.per_exps = g.exps == 0 ? 0.0f : 1 / g.exps, g.per_masses = fv_per_mass(g.masses);
     return g;
 }
@@ -115,15 +117,16 @@ struct verdict {
 };
 
 /* It has a barrier. */
-FV_DEVICE verdict judge_sweep(const running_sums *s, bool exact, warp_shares (&shares)[2]) {
+FV_DEVICE verdict judge_sweep(const running_sums *s, bool exact, warp_shares *shares) {
     moments m = s->m;
     float4 first = make_float4(sum_slots(m.d), sum_slots(m.e), sum_slots(m.dd), sum_slots(m.de));
     float4 second = make_float4(sum_slots(m.ee), sum_slots(m.noise), sum_slots(m.slots), 0);
-    if (fv_lane() == 0) shares[1][fv_warp_in_group()][0] = first, shares[1][fv_warp_in_group()][1] = second;
-    guess truth = make_guess(s, -INFINITY, 0, shares[0]);
+    if (fv_lane() == 0)
+        shares->moments[fv_warp_in_group()][0] = first, shares->moments[fv_warp_in_group()][1] = second;
+    guess truth = make_guess(s, -INFINITY, 0, shares->guesses);
     m = {};
 #pragma unroll
-    for (const auto &warp : shares[1]) {
+    for (const auto &warp : shares->moments) {
         m.d += warp[0].x, m.e += warp[0].y, m.dd += warp[0].z, m.de += warp[0].w;
         m.ee += warp[1].x, m.noise += warp[1].y, m.slots += warp[1].z;
     }

@@ -37,15 +37,15 @@ struct sweep_shared {
     char keys[KEY_STAGES][PANELS][FV_PANEL_BYTES]; /* the last stage also takes dq */
     weighed_tile weighed[2];
     slot_list lists[LISTS];
-    warp_shares shares[2];
-    float weights[HEADS];
+    warp_shares shares;
 };
 
 /* Its ids are int32, and they and its mass are contiguous. */
 struct token_slots {
     const fv_slot_scores_backward_args *a;
     int token, length;
-    uint2 *findings; /* in global memory, for each slot: its score, and its bits as a record has them */
+    const float *weights; /* in shared memory */
+    uint2 *findings;      /* in global memory, for each slot: its score, and its bits as a record has them */
 };
 
 FV_DEVICE const uint32_t *ids_of(const fv_slot_scores_backward_args *a, int token) {
@@ -208,6 +208,7 @@ FV_DEVICE uint32_t start_sweep(const token_slots &t, sweep_shared *sh, const own
             gathered[tile].at[i] = id_of(tile * FV_TILE_ROWS + fv_gather_row(i));
         lives |= is_key(k, id_of(tile * FV_TILE_ROWS + own_slot())) << tile;
     }
+    __syncwarp(); /* keeps the reads together, ahead of the copies */
 #pragma unroll
     for (int tile = 0; tile < AHEAD; tile++) {
         if (tile > 0) feed_list(feeder, &sh->lists[tile - 1]);
@@ -232,7 +233,7 @@ FV_DEVICE void sweep_slots(const token_slots &t, running_sums *s, sweep_shared *
     float dots[HEADS / 2], weights[HEADS / 4];
     start_dots<TYPE>(dots, stages, q);
 #pragma unroll
-    for (int i = 0; i < HEADS / 4; i++) weights[i] = sh->weights[i / 2 * 8 + fv_lane() % 4 * 2 + i % 2];
+    for (int i = 0; i < HEADS / 4; i++) weights[i] = t.weights[i / 2 * 8 + fv_lane() % 4 * 2 + i % 2];
     fv_wgmma_wait<0>();
 
     weighed_slot own;
@@ -248,34 +249,40 @@ FV_DEVICE void sweep_slots(const token_slots &t, running_sums *s, sweep_shared *
         return outweighs;
     };
     bool outweighs = weigh(&sh->weighed[0]);
-    uint32_t tile = 0, list = 0;
-#pragma unroll 1
-    for (int tiles_left = fv_uniform((t.length - 1) / FV_TILE_ROWS);; tile++, tiles_left--) {
+    const int last = (t.length - 1) / FV_TILE_ROWS;
+    uint32_t list = 0;
+    /* Returns false at the last tile. With the stage a constant, so are the products' descriptors. */
+    auto turn = [&](int stage, int tiles_left) {
         fv_copy_wait<AHEAD - 2>();
         if (__builtin_expect(__syncthreads_or(outweighs), 0)) {
-            adopt_guess(s, make_guess(s, own.score, own.mass, sh->shares[0]));
+            adopt_guess(s, make_guess(s, own.score, own.mass, sh->shares.guesses));
             weigh_slot<TYPE>(&own, s->g, exact);
-            store_u(&sh->weighed[tile % 2], places.weighed, own.u);
+            store_u(&sh->weighed[stage % 2], places.weighed, own.u);
             __syncthreads();
         }
-        if (!tiles_left) break;
-        start_dots<TYPE>(dots, stages + (tile + 1) % KEY_STAGES * STAGE_BYTES, q);
+        if (!tiles_left) return false;
         run_of<uint32_t> coming = ((const run_of<uint32_t> *)sh->lists[list].ids)[threadIdx.x / 8];
-        lives = (lives | is_key(k, sh->lists[list].ids[places.listed]) << AHEAD) >> 1;
+        uint32_t id = sh->lists[list].ids[places.listed];
         mass = sh->lists[list].masses[places.listed];
-        own_weights weighed = read_weights(&sh->weighed[tile % 2]);
-        count_slot<TYPE>(s, own);
+        own_weights weighed = read_weights(&sh->weighed[stage % 2]);
         feed_list(&feeder, &sh->lists[list ? list - 1 : LISTS - 1]);
         list = list == LISTS - 1 ? 0 : list + 1;
         if (tiles_left >= AHEAD)
-            gather_keys(k, places, stages + (tile + AHEAD) % KEY_STAGES * STAGE_BYTES, coming);
+            gather_keys(k, places, stages + (stage + AHEAD) % KEY_STAGES * STAGE_BYTES, coming);
         fv_copy_commit();
-        start_sums<TYPE>(s, weighed, stages + tile % KEY_STAGES * STAGE_BYTES);
+        start_dots<TYPE>(dots, stages + (stage + 1) % KEY_STAGES * STAGE_BYTES, q);
+        count_slot<TYPE>(s, own);
+        lives = (lives | is_key(k, id) << AHEAD) >> 1;
+        start_sums<TYPE>(s, weighed, stages + stage * STAGE_BYTES);
         fv_wgmma_wait<1>();
-        outweighs = weigh(&sh->weighed[(tile + 1) % 2]);
+        outweighs = weigh(&sh->weighed[(stage + 1) % 2]);
         await_sums(s);
-    }
-    start_sums<TYPE>(s, read_weights(&sh->weighed[tile % 2]), stages + tile % KEY_STAGES * STAGE_BYTES);
+        return true;
+    };
+#pragma unroll 1
+    for (int left = last; turn(0, left) && turn(1, left - 1) && turn(2, left - 2) && turn(3, left - 3);)
+        left -= KEY_STAGES;
+    start_sums<TYPE>(s, read_weights(&sh->weighed[last % 2]), stages + last % KEY_STAGES * STAGE_BYTES);
     count_slot<TYPE>(s, own);
     await_sums(s);
 }
@@ -290,7 +297,7 @@ FV_DEVICE void write_token(const token_slots &t, const running_sums *s, sweep_sh
     int64_t first_row = (int64_t)t.token * heads;
     bool active = v.truth.per_masses != 0 && factor != 0;
     factor *= v.factor;
-    float weight = sh->weights[head] * factor, d_weight = 0;
+    float weight = t.weights[head] * factor, d_weight = 0;
     auto *staging = sh->keys[KEY_STAGES - 1];
 #pragma unroll
     for (int j = 0; j < PANELS * 8; j++) {
@@ -324,13 +331,12 @@ FV_DEVICE void load_token(const fv_tensor *q, int token, sweep_shared *sh) {
     fv_copy_commit();
 }
 
-/* Makes a token's dq, d_weights and findings. `factor` is its row's times the scale, and thread h brings head
- * h's weight. It calls `meanwhile` when the slots are done with, and needs a barrier on either side. */
+/* Makes a token's dq, d_weights and findings. `factor` is its row's times the scale. It calls `meanwhile`
+ * when the slots are done with, and needs a barrier on either side. */
 template <int TYPE, typename Meanwhile>
-FV_DEVICE fv_row_norms sweep_token(const token_slots &t, sweep_shared *sh, float factor, float weight,
+FV_DEVICE fv_row_norms sweep_token(const token_slots &t, sweep_shared *sh, float factor,
                                    Meanwhile meanwhile) {
     load_token(&t.a->in.q, t.token, sh);
-    if (threadIdx.x < HEADS) sh->weights[threadIdx.x] = weight;
     guess start = NO_GUESS;
 #pragma unroll 1
     for (bool exact = t.length <= FV_TILE_ROWS;; exact = true) {
@@ -339,9 +345,9 @@ FV_DEVICE fv_row_norms sweep_token(const token_slots &t, sweep_shared *sh, float
         if (t.length) sweep_slots<TYPE>(t, &s, sh, exact);
         meanwhile();
         fv_copy_wait<0>();
-        verdict v = judge_sweep(&s, exact, sh->shares);
+        verdict v = judge_sweep(&s, exact, &sh->shares);
         start = v.truth;
-        if (!v.sound) continue;
+        if (!fv_uniform(v.sound)) continue;
         write_token<TYPE>(t, &s, sh, v, factor);
         return {start.per_masses, start.top, logf(start.exps)};
     }
