@@ -50,7 +50,7 @@ struct backward_params {
     uint32_t *large_pairs; /* a tile's room for each thread block; see sm90_fixed_adds.cuh */
     int32_t *nonfinite;    /* see sm90_finite.cuh */
     fv_word *tally;        /* see sm90_prefetch.cuh */
-    int32_t *laps;         /* for each key, the last in which it and its sums were asked for */
+    int32_t *laps;         /* for each key, the last in which its sums were asked for */
 };
 
 /* p and ds carry the boost, and ds the softmax scale. So do the sums of them. */
