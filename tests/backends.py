@@ -35,11 +35,11 @@ class Backend:
         halves = [torch.bfloat16, torch.float16]
         return [*halves, torch.float32] if self.name == "cpu" else halves
 
-    def takes_attention(self, dim, d_v, *, backward=True, deterministic=False, heads=1):
+    def takes_attention(self, dim, d_v, *, backward=True, heads=1):
         """The only refusals that the tests accept."""
         fits = dim > 128 or heads > 32
         if backward:
-            fits = dim in (512, 576) and d_v == 512 if deterministic else dim > 128 and dim - 64 <= d_v <= 512
+            fits = dim > 128 and dim - 64 <= d_v <= 512
         return self.name != "sm90" or fits
 
     def present(self, value):

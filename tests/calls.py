@@ -107,26 +107,29 @@ class Library:
         if dtype not in (*self.backend.dtypes, torch.float8_e4m3fn):
             pytest.skip(f"only the CPU takes {dtype}")
 
-    def skip_unless_taken(self, case, **call):
-        if not self.backend.takes_attention(case.q.shape[2], case.d_v, heads=case.q.shape[1], **call):
+    def _attend(self, op, case, **fields):
+        """Skips only where the library does refuse, so that a shape that it comes to take is tested."""
+        _, heads, dim = case.q.shape
+        if not self.backend.takes_attention(dim, case.d_v, heads=heads, backward=op == "attention_backward"):
+            with pytest.raises(NotImplementedError, match="no back end takes this call"):
+                self.call(op, **case.inputs(), **fields)
             pytest.skip(f"{self.backend.name} leaves this shape to sm80")
+        return self.call(op, **case.inputs(), **fields)
 
     def forward(self, case):
         tokens, heads, _ = case.q.shape
         self.skip_unless_typed(case.q.dtype)
-        self.skip_unless_taken(case, backward=False)
         out = Output((tokens, heads, case.d_v), case.q.dtype)
         lse = Output((tokens, heads), torch.float32)
-        return self.call("attention_forward", **case.inputs(), out=out, lse=lse)
+        return self._attend("attention_forward", case, out=out, lse=lse)
 
     def backward(self, case, forward, *, dkv_dtype=None, **options):
         def gradient(pool):
             return None if pool is None else Output(pool.shape, dkv_dtype or pool.dtype)
 
-        self.skip_unless_taken(case, deterministic=options.get("deterministic", False))
-        return self.call(
+        return self._attend(
             "attention_backward",
-            **case.inputs(),
+            case,
             **forward,
             **options,
             dout=case.dout,

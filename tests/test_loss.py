@@ -30,7 +30,7 @@ def check_mass(lib, a):
     assert_same_bits(fused, plain)
     losses.assert_mass(fused["mass"], a)
     losses.assert_mass(lib.call("attention_mass", **a.inputs(), lse=plain["lse"], mass=mass)["mass"], a)
-    if lib.backend.takes_attention(a.q.shape[2], a.d_v, heads=a.q.shape[1], deterministic=False):
+    if lib.backend.takes_attention(a.q.shape[2], a.d_v, heads=a.q.shape[1]):
         losses.assert_mass(lib.backward(a, plain, mass=mass)["mass"], a)
     return fused["mass"]
 
