@@ -1,31 +1,37 @@
 /* The compressor on any GPU. Each input is read once and each gradient written once.
  *
- * A thread holds a slice of a window, 8 rows of 4 channels, and takes it through a chunk of consecutive
+ * A thread holds a slice of a window, 8 rows of 4 channels, and takes it through a chunk of the
  * entries. A window of more than 8 rows has several slices, which are in one block and merge their softmaxes.
  * Windows of one or two rows have slices of two rows, and more blocks.
  *
- * Shared    bias     32 KiB  each thread's own 8 x 4
- *           merging  12 KiB  each slice's maximum, sum and weighted sum; then the window's
- *           finding   6 KiB  the segment that each thread last searched, and the tokens of the next entries
- * Numerics  float32 in a fixed order. A thread sums d_bias over its chunk, and a second kernel over chunks.
- *           With one slice, the backward rounds every step as PyTorch's softmax and its gradient do. */
+ * Shared    bias     128 bytes a thread  its own 8 x 4
+ *           merging   48                 each slice's maximum, sum and weighted sum; then the window's
+ *           finding   24                 the segment that it last searched, and the tokens of the next
+ * entries Numerics  float32 in a fixed order. A thread sums d_bias over its chunk, and a second kernel over
+ * chunks. With one slice, the backward rounds every step as PyTorch's softmax and its gradient do. */
 #include <float.h>
 
-#include "gpu/ptx/copy.cuh"
+#include "gpu/ptx/address.cuh"
 #include "gpu/ptx/math.cuh"
 #include "gpu/tile/number.cuh"
-#include "gpu/tile/reduce.cuh"
 #include "rules/pooling.h"
 #include "rules/softmax.h"
 
-enum { THREADS = 256, WARPS = THREADS / 32, CHANNELS = 4 };
+enum { THREADS = 256, CHANNELS = 4 };
 /* A slice is two runs of RUN rows. A run lies within one block of tokens, so its rows are evenly spaced. */
 enum { RUNS = 2, SHORT_RUN = 1, LONG_RUN = 4 };
 static_assert(2 * FV_MAX_RATIO <= THREADS * RUNS * LONG_RUN, "a window must fit in a block");
 
-/* The blocks that a multiprocessor holds. */
-#define FORWARD_BLOCKS(type, run) ((run) == SHORT_RUN ? 5 : (type) == FV_FLOAT32 ? 2 : 3)
-#define BACKWARD_BLOCKS(run) ((run) == SHORT_RUN ? 3 : 2)
+/* The threads that a multiprocessor has registers for. A block has about THREADS, or more for a long window.
+ */
+FV_RULE constexpr int resident_threads(bool backward, int type, int run) {
+    if (run == SHORT_RUN) return (backward ? 3 : 5) * THREADS;
+    return (3 - backward - (type == FV_FLOAT32)) * THREADS;
+}
+
+#define KERNEL(backward, type, run)                                                                          \
+    FV_KERNEL((run) == SHORT_RUN ? THREADS : resident_threads(backward, type, run),                          \
+              (run) == SHORT_RUN ? resident_threads(backward, type, run) / THREADS : 1)
 
 struct params {
     fv_compressor_inputs in;
@@ -35,8 +41,10 @@ struct params {
     fv_pool_window window;
     int run, runs;       /* rows in a run, and runs in a block of tokens */
     int slices, windows; /* in a window, and in a thread block */
+    int threads;         /* in that block */
     int chunk, chunks;
-    int team; /* neighbouring lanes that have the same chunk: a power of two */
+    int mergers, adders; /* threads that share a channel's slices, and a quad's chunks: powers of two */
+    int team;            /* neighbouring lanes that have the same chunk: a power of two */
 };
 
 struct alignas(16) quad {
@@ -47,13 +55,24 @@ struct softmax {
     quad max, sum, dot; /* the sums are of exp(logit - max), and of that times the value */
 };
 
+/* A warp's. The arrays for merging follow the last warp's. There are no registers to keep addresses in these,
+ * so each step finds them from fv_thread_here. */
 template <int RUN>
 struct shared {
-    quad bias[RUNS * RUN][THREADS];
-    quad max[THREADS], sum[THREADS], dot[THREADS];
-    fv_pooled_blocks blocks[THREADS];
-    fv_pooled found[THREADS];
+    quad bias[RUNS * RUN][32];
+    fv_pooled_blocks blocks[32];
+    fv_pooled found[32];
 };
+
+template <int RUN>
+FV_RULE constexpr size_t shared_bytes(int threads) {
+    return threads / 32 * sizeof(shared<RUN>) + threads * sizeof(softmax);
+}
+
+template <int RUN>
+FV_DEVICE shared<RUN> *shared_of(uint32_t thread) {
+    return (shared<RUN> *)fv_shared_memory() + thread / 32;
+}
 
 /* Four channels as they lie in memory. */
 template <int TYPE>
@@ -76,6 +95,19 @@ FV_DEVICE float channel_of(const stored<TYPE> &x, int c) {
     }
 }
 
+template <bool ONCE, int TYPE>
+FV_DEVICE stored<TYPE> load(const stored<TYPE> *from) {
+    if constexpr (!ONCE) {
+        return *from;
+    } else if constexpr (TYPE == FV_FLOAT32) {
+        uint4 x = __ldcs((const uint4 *)from);
+        return {{x.x, x.y, x.z, x.w}};
+    } else {
+        uint2 x = __ldcs((const uint2 *)from);
+        return {{x.x, x.y}};
+    }
+}
+
 template <int TYPE>
 FV_DEVICE void store(stored<TYPE> *to, const quad &x) {
     if constexpr (TYPE == FV_FLOAT32)
@@ -90,8 +122,27 @@ struct place {
     int first_row[RUNS], rows[RUNS]; /* of the window */
 };
 
+/* The type is a constant, or each load would wait for the one before. */
+template <int TYPE, int RUN>
+FV_DEVICE void keep_bias(const params &p, const place &me) {
+    fv_tensor bias = p.in.bias;
+    bias.dtype = TYPE;
+    quad rows[RUNS * RUN];
+#pragma unroll
+    for (int k = 0; k < RUNS * RUN; k++) {
+        int first = me.first_row[k / RUN],
+            row = min(fv_pool_bias_row(p.window, first) + k % RUN, p.window.ratio - 1);
+        int64_t start =
+            row * bias.stride[0] + (fv_pool_column(p.window, first) + me.channel) * bias.stride[1];
+#pragma unroll
+        for (int c = 0; c < CHANNELS; c++) rows[k].at[c] = fv_load_float(&bias, start + c * bias.stride[1]);
+    }
+#pragma unroll
+    for (int k = 0; k < RUNS * RUN; k++) shared_of<RUN>(threadIdx.x)->bias[k][threadIdx.x % 32] = rows[k];
+}
+
 template <int RUN>
-FV_DEVICE place start_thread(const params &p, shared<RUN> *smem) {
+FV_DEVICE place start_thread(const params &p) {
     const fv_pool_window w = p.window;
     int slice = (int)threadIdx.x / p.windows, quads = w.width / CHANNELS;
     int window = (int)blockIdx.x * p.windows + (int)threadIdx.x % p.windows;
@@ -101,19 +152,21 @@ FV_DEVICE place start_thread(const params &p, shared<RUN> *smem) {
         int run = slice * RUNS + r, in_block = run % p.runs * RUN;
         me.first_row[r] = run / p.runs * w.ratio + in_block;
         me.rows[r] = me.first_row[r] < w.rows ? min(w.ratio - in_block, RUN) : 0;
-        int column = fv_pool_column(w, me.first_row[r]) + me.channel;
-#pragma unroll 1
-        for (int k = 0; k < RUN; k++) {
-            const fv_tensor *bias = &p.in.bias;
-            int64_t start = min(in_block + k, w.ratio - 1) * bias->stride[0] + column * bias->stride[1];
-            quad row;
-#pragma unroll
-            for (int c = 0; c < CHANNELS; c++) row.at[c] = fv_load_float(bias, start + c * bias->stride[1]);
-            smem->bias[r * RUN + k][threadIdx.x] = row;
-        }
     }
-    smem->blocks[threadIdx.x] = {};
+    if (p.in.bias.dtype == FV_FLOAT32)
+        keep_bias<FV_FLOAT32, RUN>(p, me);
+    else if (p.in.bias.dtype == FV_FLOAT16)
+        keep_bias<FV_FLOAT16, RUN>(p, me);
+    else
+        keep_bias<FV_BFLOAT16, RUN>(p, me);
+    shared_of<RUN>(threadIdx.x)->blocks[threadIdx.x % 32] = {};
     return me;
+}
+
+/* The chunk's entry number `step`. Chunks interleave, so the whole chip reads one stretch of memory at a
+ * time. */
+FV_DEVICE int64_t entry_of(const params &p, const place &me, int step) {
+    return me.chunk < p.chunks ? (int64_t)step * p.chunks + me.chunk : INT32_MAX;
 }
 
 /* Whether row k of the thread's slice takes part in an entry. */
@@ -140,15 +193,17 @@ struct slice {
     softmax own;
 };
 
-/* The backward has too few blocks to keep loads in flight while one computes, so it asks for the next entry's
- * rows first. 16 neighbouring threads share a line of each of their 16 rows, and take one each. */
-template <int TYPE, int RUN>
-FV_DEVICE void prefetch_next(const params &p, const place &me, fv_pooled pooled) {
-    int first = threadIdx.x / RUN % RUNS ? me.first_row[1] : me.first_row[0];
-    int token = pooled.first_token + p.window.ratio + first + (int)threadIdx.x % RUN;
-    const fv_tensor &t = threadIdx.x / (RUNS * RUN) % 2 ? p.in.gates : p.in.values;
-    if (first < p.window.rows && token < t.shape[0])
-        fv_prefetch(address<TYPE>(t, token, fv_pool_column(p.window, first) + me.channel));
+/* ONCE keeps the rows from pushing others out of L2. */
+template <bool ONCE, int TYPE, int RUN>
+FV_DEVICE void load_rows(const params &p, const place &me, slice<TYPE, RUN> &s,
+                         stored<TYPE> (&gates)[RUNS * RUN]) {
+#pragma unroll
+    for (int k = 0; k < RUNS * RUN; k++) {
+        gates[k] = s.values[k] = {};
+        if (!is_live<RUN>(me, s.pooled, k)) continue;
+        gates[k] = load<ONCE>(slice_row<TYPE, RUN>(p, p.in.gates, me, s.pooled, k));
+        s.values[k] = load<ONCE>(slice_row<TYPE, RUN>(p, p.in.values, me, s.pooled, k));
+    }
 }
 
 template <bool EXACT>
@@ -159,43 +214,44 @@ FV_DEVICE float exponential(float x) {
 /* The tokens of the chunk's entry number `step`. A search of the tables is a chain of dependent reads, which
  * short documents need for every entry, so the lanes of a team each find one of the next entries. */
 template <int RUN>
-FV_DEVICE fv_pooled find_tokens(const params &p, shared<RUN> *smem, int32_t entry, int step) {
-    const int thread = (int)threadIdx.x, turn = step & (p.team - 1), member = thread & (p.team - 1);
+FV_DEVICE fv_pooled find_tokens(const params &p, int32_t entry, int step) {
+    const uint32_t thread = fv_thread_here();
+    shared<RUN> *smem = shared_of<RUN>(thread);
+    const int lane = (int)thread % 32, turn = step & (p.team - 1), member = lane & (p.team - 1);
     if (turn == 0) {
         const int64_t entries = p.entries.shape[0];
-        const int32_t mine = entry >= 0 && member < (int32_t)entries - entry ? entry + member : -1;
-        fv_pooled_blocks &blocks = smem->blocks[thread];
+        const int64_t ahead = entry + (int64_t)member * p.chunks;
+        const int32_t mine = entry >= 0 && ahead < entries ? (int32_t)ahead : -1;
+        fv_pooled_blocks &blocks = smem->blocks[lane];
         if (mine >= blocks.same_until) blocks = fv_find_blocks(&p.in, entries, mine, true);
         __syncwarp();
-        smem->found[thread] = fv_pooled_into(p.window, blocks, mine);
+        smem->found[lane] = fv_pooled_into(p.window, blocks, mine);
         __syncwarp();
     }
-    return smem->found[thread - member + turn];
+    return smem->found[lane - member + turn];
 }
 
 /* Reads the thread's slice of the chunk's entry number `step`, and takes the softmax's terms. */
 template <int TYPE, bool BACKWARD, int RUN>
-FV_DEVICE slice<TYPE, RUN> read_slice(const params &p, shared<RUN> *smem, const place &me, int step) {
-    int64_t entries = p.entries.shape[0], entry = (int64_t)me.chunk * p.chunk + step;
+FV_DEVICE slice<TYPE, RUN> read_slice(const params &p, const place &me, int step) {
+    int64_t entries = p.entries.shape[0], entry = entry_of(p, me, step);
     slice<TYPE, RUN> s;
     s.entry = entry < entries ? (int32_t)entry : -1;
-    s.pooled = find_tokens(p, smem, s.entry, step);
+    s.pooled = find_tokens<RUN>(p, s.entry, step);
 
     stored<TYPE> gates[RUNS * RUN];
-#pragma unroll
-    for (int k = 0; k < RUNS * RUN; k++) {
-        gates[k] = s.values[k] = {};
-        if (!is_live<RUN>(me, s.pooled, k)) continue;
-        gates[k] = *slice_row<TYPE, RUN>(p, p.in.gates, me, s.pooled, k);
-        s.values[k] = *slice_row<TYPE, RUN>(p, p.in.values, me, s.pooled, k);
-    }
-    if (BACKWARD && step + 1 < p.chunk) prefetch_next<TYPE, RUN>(p, me, s.pooled);
+    /* A narrow block shares what L2 fetches with its neighbours. */
+    if (!BACKWARD && p.windows >= 64)
+        load_rows<true>(p, me, s, gates);
+    else
+        load_rows<false>(p, me, s, gates);
 
+    const uint32_t thread = fv_thread_here();
     /* A finite maximum keeps the terms zero where all of a slice's logits are -inf. */
     s.own = {{{-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX}}, {}, {}};
 #pragma unroll
     for (int k = 0; k < RUNS * RUN; k++) {
-        quad bias = smem->bias[k][threadIdx.x];
+        quad bias = shared_of<RUN>(thread)->bias[k][thread % 32];
 #pragma unroll
         for (int c = 0; c < CHANNELS; c++) {
             s.terms[k].at[c] =
@@ -224,43 +280,51 @@ FV_DEVICE void weigh_values(slice<TYPE, RUN> &s) {
     }
 }
 
-/* The whole window's softmax. Between the barriers a thread takes a channel, and not a slice. */
+/* The whole window's softmax. Between the barriers `mergers` lanes take a channel, and not a slice. */
 template <int RUN>
-FV_DEVICE softmax merge_slices(const params &p, shared<RUN> *smem, const softmax &own) {
+FV_DEVICE softmax merge_slices(const params &p, const softmax &own) {
     if (RUN == SHORT_RUN || p.slices == 1) return own;
+    const int thread = (int)fv_thread_here();
+    quad *all_max = (quad *)shared_of<RUN>(p.threads), *all_sum = all_max + p.threads,
+         *all_dot = all_sum + p.threads;
     __syncthreads(); /* all have read the previous entry's */
-    smem->max[threadIdx.x] = own.max;
-    smem->sum[threadIdx.x] = own.sum;
-    smem->dot[threadIdx.x] = own.dot;
+    all_max[thread] = own.max;
+    all_sum[thread] = own.sum;
+    all_dot[thread] = own.dot;
     __syncthreads();
-    float *maxima = (float *)smem->max, *sums = (float *)smem->sum, *dots = (float *)smem->dot;
+    float *maxima = (float *)all_max, *sums = (float *)all_sum, *dots = (float *)all_dot;
     const int channels = p.windows * CHANNELS, end = p.slices * channels;
-    for (int c = (int)threadIdx.x; c < channels; c += THREADS) {
+    const int member = thread & (p.mergers - 1), stride = p.mergers * channels;
+    for (int first = 0; first < channels; first += p.threads) {
+        const int c = first + (thread >> (__ffs(p.mergers) - 1)),
+                  own_first = c < channels ? c + member * channels : end;
         float max = -FLT_MAX, sum = 0, dot = 0;
 #pragma unroll 4
-        for (int i = c; i < end; i += channels) max = fmaxf(max, maxima[i]);
+        for (int i = own_first; i < end; i += stride) max = fmaxf(max, maxima[i]);
+        for (int step = 1; step < p.mergers; step *= 2) max = fmaxf(max, __shfl_xor_sync(~0u, max, step));
 #pragma unroll 4
-        for (int i = c; i < end; i += channels) {
+        for (int i = own_first; i < end; i += stride) {
             float factor = exponential<false>(maxima[i] - max);
             sum = fmaf(sums[i], factor, sum);
             dot = fmaf(dots[i], factor, dot);
         }
-        maxima[c] = max, sums[c] = sum, dots[c] = dot;
+        for (int step = 1; step < p.mergers; step *= 2)
+            sum += __shfl_xor_sync(~0u, sum, step), dot += __shfl_xor_sync(~0u, dot, step);
+        if (own_first < channels) maxima[c] = max, sums[c] = sum, dots[c] = dot;
     }
     __syncthreads();
-    int window = (int)threadIdx.x % p.windows;
-    return {smem->max[window], smem->sum[window], smem->dot[window]};
+    int window = thread % p.windows;
+    return {all_max[window], all_sum[window], all_dot[window]};
 }
 
 template <int TYPE, int RUN>
-FV_KERNEL(THREADS, FORWARD_BLOCKS(TYPE, RUN))
+KERNEL(false, TYPE, RUN)
 compress(FV_PARAMS(params) p) {
-    shared<RUN> *smem = (shared<RUN> *)fv_shared_memory();
-    place me = start_thread(p, smem);
+    place me = start_thread<RUN>(p);
     for (int step = 0; step < p.chunk; step++) {
-        slice<TYPE, RUN> s = read_slice<TYPE, false>(p, smem, me, step);
+        slice<TYPE, RUN> s = read_slice<TYPE, false, RUN>(p, me, step);
         weigh_values(s);
-        softmax all = merge_slices(p, smem, s.own);
+        softmax all = merge_slices<RUN>(p, s.own);
         if (s.entry < 0 || (int)threadIdx.x >= p.windows) continue;
         quad entry;
 #pragma unroll
@@ -296,17 +360,16 @@ FV_DEVICE float normalize(const params &p, slice<TYPE, RUN> &s, const softmax &a
 }
 
 template <int TYPE, int RUN>
-FV_KERNEL(THREADS, TYPE == FV_FLOAT32 && RUN == LONG_RUN ? 1 : BACKWARD_BLOCKS(RUN))
+KERNEL(true, TYPE, RUN)
 differentiate(FV_PARAMS(params) p) {
-    shared<RUN> *smem = (shared<RUN> *)fv_shared_memory();
-    place me = start_thread(p, smem);
+    place me = start_thread<RUN>(p);
     quad d_bias[RUNS * RUN] = {};
     for (int step = 0; step < p.chunk; step++) {
-        int64_t entry = fv_min((int64_t)me.chunk * p.chunk + step, p.entries.shape[0] - 1);
+        int64_t entry = fv_min(entry_of(p, me, step), p.entries.shape[0] - 1);
         stored<TYPE> d_entry = *address<TYPE>(p.entries, entry, me.channel);
-        slice<TYPE, RUN> s = read_slice<TYPE, true>(p, smem, me, step);
+        slice<TYPE, RUN> s = read_slice<TYPE, true, RUN>(p, me, step);
         if (RUN == LONG_RUN && p.slices > 1) weigh_values(s);
-        softmax all = merge_slices(p, smem, s.own);
+        softmax all = merge_slices<RUN>(p, s.own);
         quad delta;
 #pragma unroll
         for (int c = 0; c < CHANNELS; c++) delta.at[c] = normalize(p, s, all, channel_of(d_entry, c), c);
@@ -334,20 +397,31 @@ differentiate(FV_PARAMS(params) p) {
             *(quad *)(sums + (int64_t)(me.first_row[k / RUN] + k % RUN) * p.window.width) = d_bias[k];
 }
 
-/* A warp adds up four channels of one row of d_bias. */
-FV_DEVICE void add_up_bias(const params &p, int index, int lane) {
+FV_DEVICE void add_quad(quad &total, quad part) {
+#pragma unroll
+    for (int c = 0; c < CHANNELS; c++) total.at[c] += part.at[c];
+}
+
+FV_RULE int adding_blocks(const params &p) {
+    return (int)fv_ceil_div(p.window.rows * p.window.width / CHANNELS, THREADS / p.adders);
+}
+
+/* A block adds up some consecutive quads of d_bias. */
+FV_DEVICE void add_up_bias(const params &p) {
     const fv_pool_window w = p.window;
-    quad total = {};
+    const int quads = THREADS / p.adders, thread = (int)threadIdx.x, size = w.rows * w.width;
+    const int index = ((int)blockIdx.x * quads + thread % quads) * CHANNELS;
+    quad total = {}, *totals = (quad *)fv_shared_memory();
 #pragma unroll 8
-    for (int64_t chunk = lane; chunk < p.chunks; chunk += 32) {
-        quad part = *(const quad *)(p.sums + chunk * w.rows * w.width + index);
-#pragma unroll
-        for (int c = 0; c < CHANNELS; c++) total.at[c] += part.at[c];
+    for (int64_t chunk = index < size ? thread / quads : p.chunks; chunk < p.chunks; chunk += p.adders)
+        add_quad(total, *(const quad *)(p.sums + chunk * size + index));
+    for (int half = THREADS / 2; half >= quads; half /= 2) {
+        if (thread >= half && thread < 2 * half) totals[thread] = total;
+        __syncthreads();
+        if (thread < half) add_quad(total, totals[thread + half]);
     }
-#pragma unroll
-    for (int c = 0; c < CHANNELS; c++) total.at[c] = fv_lane_sum<32>(total.at[c]);
     int row = index / w.width;
-    if (lane == 0)
+    if (thread < quads && index < size)
         store(
             address<FV_FLOAT32>(p.d_bias, fv_pool_bias_row(w, row), fv_pool_column(w, row) + index % w.width),
             total);
@@ -369,45 +443,54 @@ FV_DEVICE void clear_unused(const params &p, int32_t first_token, int lane) {
 }
 
 FV_KERNEL(THREADS, 1) finish_gradients(FV_PARAMS(params) p) {
-    int warp = (int)blockIdx.x * WARPS + (int)threadIdx.x / 32, lane = (int)threadIdx.x % 32;
-    int adders = p.window.rows * p.window.width / CHANNELS;
-    if (warp < adders)
-        add_up_bias(p, warp * CHANNELS, lane);
+    int block = (int)blockIdx.x - adding_blocks(p), lane = (int)threadIdx.x % 32;
+    if (block < 0)
+        add_up_bias(p);
     else
-        clear_unused(p, (warp - adders) * 32, lane);
+        clear_unused(p, block * THREADS + (int)threadIdx.x - lane, lane);
 }
 
-static int run_of(const fv_compressor_inputs &in) {
-    return fv_pool_window_of(&in).rows <= RUNS * SHORT_RUN ? SHORT_RUN : LONG_RUN;
-}
-
-/* As many as fit in a block while a row's reads stay whole lines, or else whole sectors. */
-static int count_windows(int slices) {
-    const int most = THREADS / slices;
-    return most >= 16 ? most / 16 * 16 : most >= 4 ? most / 4 * 4 : most >= 2 ? 2 : 1;
+/* As many as fit in THREADS while a row's reads stay whole lines. Failing that, enough for whole sectors if
+ * the `most` threads of a block allow. */
+static int count_windows(int slices, int most) {
+    const int usual = THREADS / slices;
+    return usual >= 16          ? usual / 16 * 16
+           : usual >= 8         ? 8
+           : 4 * slices <= most ? 4
+           : 2 * slices <= most ? 2
+                                : 1;
 }
 
 /* Chunks are as many as keep every block on the chip at once. */
-static params plan(const fv_compressor_inputs &in, const fv_tensor &entries, int64_t blocks) {
+static params plan(bool backward, const fv_compressor_inputs &in, const fv_tensor &entries,
+                   const fv_device *device) {
     params p = {in, entries};
     p.window = fv_pool_window_of(&in);
-    p.run = run_of(in);
+    p.run = p.window.rows <= RUNS * SHORT_RUN ? SHORT_RUN : LONG_RUN;
     p.runs = (int)fv_ceil_div(p.window.ratio, p.run);
     p.slices = (int)fv_ceil_div((int64_t)p.runs * (p.window.rows / p.window.ratio), RUNS);
-    p.windows = count_windows(p.slices);
+    int resident = resident_threads(backward, in.values.dtype, p.run);
+    if (p.run == LONG_RUN)
+        resident = (int)fv_min(resident, device->shared_bytes / (int64_t)shared_bytes<LONG_RUN>(32) * 32);
+    p.windows = count_windows(p.slices, resident);
+    p.threads = (int)fv_round_up((int64_t)p.slices * p.windows, 32);
+    const int64_t blocks = (int64_t)(resident / p.threads) * device->processors;
     const int quads = p.window.width / CHANNELS, extents = p.windows | quads | 32;
     p.team = extents & -extents;
     int64_t most_chunks = fv_max(blocks * p.windows / quads, 1);
     p.chunk = (int)fv_max(fv_ceil_div(entries.shape[0], most_chunks), 1);
     p.chunks = (int)fv_ceil_div(entries.shape[0], p.chunk);
+    p.mergers = p.adders = 1;
+    while (p.mergers < 32 && 2 * p.mergers * p.windows * CHANNELS <= p.threads) p.mergers *= 2;
+    while (p.adders < THREADS / 2 && 8 * p.adders < p.chunks) p.adders *= 2;
     return p;
 }
 
 template <int TYPE, int RUN>
 static fv_status launch_instance(bool backward, const params &p, const fv_call *call) {
     int64_t blocks = fv_ceil_div((int64_t)p.chunks * (p.window.width / CHANNELS), p.windows);
-    return fv_launch(backward ? differentiate<TYPE, RUN> : compress<TYPE, RUN>, blocks, THREADS,
-                     sizeof(shared<RUN>), call, p);
+    return fv_launch(backward ? differentiate<TYPE, RUN> : compress<TYPE, RUN>, blocks, p.threads,
+                     shared_bytes<RUN>(p.threads), call, p);
 }
 
 template <int TYPE>
@@ -425,13 +508,12 @@ static fv_status launch(bool backward, const params &p, const fv_call *call) {
 
 static fv_status forward(const void *args, const fv_call *call) {
     const fv_compressor_forward_args *a = (const fv_compressor_forward_args *)args;
-    const int64_t per_processor = FORWARD_BLOCKS(a->in.values.dtype, run_of(a->in));
-    return launch(false, plan(a->in, a->entries, per_processor * call->device.processors), call);
+    return launch(false, plan(false, a->in, a->entries, &call->device), call);
 }
 
 static params plan_backward(const void *args, const fv_device *device) {
     const fv_compressor_backward_args *a = (const fv_compressor_backward_args *)args;
-    params p = plan(a->in, a->d_entries, (int64_t)BACKWARD_BLOCKS(run_of(a->in)) * device->processors);
+    params p = plan(true, a->in, a->d_entries, device);
     p.d_values = a->d_values, p.d_gates = a->d_gates, p.d_bias = a->d_bias;
     return p;
 }
@@ -445,8 +527,8 @@ static fv_status backward(const void *args, const fv_call *call) {
     params p = plan_backward(args, &call->device);
     p.sums = (float *)call->work;
     FV_TRY(launch(true, p, call));
-    int64_t warps = fv_element_count(&p.d_bias) / CHANNELS + fv_ceil_div(p.in.values.shape[0], 32);
-    return fv_launch(finish_gradients, fv_ceil_div(warps, WARPS), THREADS, 0, call, p);
+    int64_t blocks = adding_blocks(p) + fv_ceil_div(p.in.values.shape[0], THREADS);
+    return fv_launch(finish_gradients, blocks, THREADS, THREADS * sizeof(quad), call, p);
 }
 
 FV_IMPL fv_compressor_forward_gpu = {FV_BACKEND_SM80 | FV_BACKEND_SM90, NULL, NULL, forward};
