@@ -12,7 +12,14 @@ BF16, F16 = torch.bfloat16, torch.float16
 
 @params(
     "H, D, d_v, dtype",
-    [(20, 144, 48, BF16), (66, 320, 256, F16), (3, 528, 512, BF16), (3, 544, 528, F16), (33, 64, 32, BF16)],
+    [
+        (20, 144, 48, BF16),
+        (66, 320, 256, F16),
+        (3, 528, 512, BF16),
+        (3, 400, 400, BF16),
+        (3, 544, 528, F16),
+        (33, 64, 32, BF16),
+    ],
     [
         (64, 16, 16, F16),
         (64, 192, 128, F16),
@@ -69,7 +76,7 @@ def test_padding_gives_the_same_bits_without_lengths(lib, T, K):
 @small
 def test_rows_of_unlike_lengths_over_far_more_keys_than_the_cache_holds(lib):
     """Hopper's blocks then wait for each other, but never for long, and no bit changes."""
-    T, N = (400, 120_000) if lib.backend.device == "cuda" else (7, 600)
+    T, N = (700, 120_000) if lib.backend.device == "cuda" else (11, 600)
     case = cases.attention(lib.home, T=T, H=3, D=512, N=N, K=260)
     case.lengths = cases.random_bounds(T, 260).to(lib.home)
     got = lib.forward(case)

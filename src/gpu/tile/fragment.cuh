@@ -1,4 +1,4 @@
-/* Moves a warp's 16 x 64 share of a wgmma accumulator between registers, shared memory and global memory. */
+/* Moves a warp's 16 x 64 share of a wgmma accumulator between registers and shared memory. */
 #pragma once
 
 #include "gpu/ptx/matrix.cuh"
@@ -61,31 +61,4 @@ FV_DEVICE fv_fragment fv_load_fragment(uint32_t start) {
     for (int k = 0; k < 4; k++)
         fv_load_matrices<TRANSPOSE>(f.step[k], fv_fragment_step<TRANSPOSE, PITCH>(start, k));
     return f;
-}
-
-enum { FV_STAGING_BYTES = 8 * FV_PANEL_ROW_BYTES };
-
-/* Writes a fragment to the first `count` of 64 rows in global memory. It passes through the warp's own
- * FV_STAGING_BYTES of shared memory, eight rows at a time, so that every store fills whole cache lines. L2
- * evicts those first. */
-FV_DEVICE void fv_write_fragment(char *rows, int row_bytes, int count, char *staging, const fv_fragment &f) {
-    int lane = fv_lane();
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-#pragma unroll
-        for (int k = 0; k < 4; k += 2) {
-            const uint32_t chunks[4] = {f.step[k][i], f.step[k][2 + i], f.step[k + 1][i],
-                                        f.step[k + 1][2 + i]};
-            fv_store_matrices<false>(fv_shared_address(staging) + fv_swizzle(lane % 8, 2 * k + lane / 8),
-                                     chunks);
-        }
-        __syncwarp();
-#pragma unroll
-        for (int k = 0; k < 2; k++) {
-            uint4 chunk = *(const uint4 *)(staging + fv_swizzle(lane / 8 + 4 * k, lane % 8));
-            int row = 16 * fv_warp_in_group() + 8 * i + 4 * k + lane / 8;
-            if (row < count) __stcs((uint4 *)(rows + row * row_bytes + lane % 8 * FV_CHUNK_BYTES), chunk);
-        }
-        __syncwarp();
-    }
 }

@@ -6,7 +6,7 @@
  *           12-19  out += p * v, 256 columns for each warpgroup; they write a row while the next starts
  * Shared    q        72 KiB
  *           kv[2]   144 KiB  p replaces a tile's ninth panel, which only the scores need
- *           staging   8 KiB
+ *                            out leaves through the stage of its row's last tile
  * Barriers  heads          0-3 -> 4-11, who free it
  *           stage[s].part  0-3 -> 4-11; freed by 12-19
  *           p_full[s]      4-11 -> 12-19 and the other stage's warps: p and the softmax's state are written
@@ -16,8 +16,10 @@
 #include <float.h>
 
 #include "gpu/head_sums.h"
+#include "gpu/ptx/cluster.cuh"
 #include "gpu/ptx/math.cuh"
 #include "gpu/tile/fragment.cuh"
+#include "gpu/tile/heads_map.cuh"
 #include "ops/attention_forward/mass.h"
 #include "ops/attention_forward/prefix.h"
 #include "ops/attention_forward/sm90_mass.cuh"
@@ -30,11 +32,13 @@
 enum {
     THREADS = 5 * FV_WARPGROUP,
     STAGES = 2,
-    PARTS = 2,
+    PARTS = 4,
 
     P_OFFSET = FV_VALUE_PANELS * FV_PANEL_BYTES,
     SCORE_BARRIERS = FV_TICKET_BARRIER + 1,
-    RECORDS_BARRIER = SCORE_BARRIERS + STAGES
+    RECORDS_BARRIER = SCORE_BARRIERS + STAGES,
+    VALUE_BARRIERS = RECORDS_BARRIER + 1,
+    BAND_ROWS = 16 /* a warp's heads */
 };
 
 /* What an instance gives besides out and lse. The score warps have no registers to spare for the unused. */
@@ -53,7 +57,6 @@ struct alignas(8) tile_owner {
 struct forward_shared {
     char q[FV_KEY_TILE_BYTES];
     char kv[STAGES][FV_KEY_TILE_BYTES];
-    char staging[8][FV_STAGING_BYTES];
     /* The softmax so far, handed from one score warpgroup to the other. max is in powers of two. */
     float2 max[QUADS], sum[FV_WARPGROUP];
     uint32_t top[QUADS][2];        /* the rank of the largest score so far, for max_logits */
@@ -75,6 +78,7 @@ struct forward_params {
     int32_t wave_polls;
     mass_rings rings;
     int2 *live; /* each row's first live slot, and the one past its last; NULL unless the rows are trimmed */
+    fv_heads_map out_map;
 };
 
 FV_DEVICE fv_head_block block_at(const fv_attention_forward_args *a, int32_t index) {
@@ -311,9 +315,51 @@ FV_DEVICE void scale_rows(float (&out)[2][64], float2 factors) {
 /* A value warpgroup has 128 columns in each half of a tile, from this panel on. */
 FV_DEVICE int value_panel(int group, int half) { return 4 * half + 2 * group; }
 
+FV_DEVICE void release_half(forward_shared *sh, uint32_t stage, int half) {
+#pragma unroll
+    for (int part = 0; part < PARTS / 2; part++)
+        fv_pipe_release(&sh->stage[stage].part[half * PARTS / 2 + part]);
+}
+
+/* A warpgroup puts its columns of out in the place of the values that they came from. Bulk stores take them
+ * from there, and do not queue behind the next row's gathers. Frees the stage. */
+template <int TYPE, int HALVES>
+FV_DEVICE void write_out(const forward_params *p, forward_shared *sh, uint32_t stage, int group,
+                         fv_head_block block, const float (&out)[2][64]) {
+    int band = fv_uniform(fv_warp_in_group());
+    uint32_t tile = fv_shared_address(sh->kv[stage]);
+    fv_barrier_sync(VALUE_BARRIERS + group, FV_WARPGROUP);
+#pragma unroll
+    for (int h = 0; h < HALVES; h++) {
+        uint32_t panels = tile + value_panel(group, h) * FV_PANEL_BYTES;
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            fv_store_fragment<false>(panels + i * FV_PANEL_BYTES + fv_fragment_offset<false>(band),
+                                     fv_round_fragment<TYPE>(out[h] + 32 * i));
+        fv_fence_async_shared();
+        __syncwarp();
+        if (fv_elect()) {
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                fv_stack_store(&p->out_map,
+                               {block.token, block.first + BAND_ROWS * band,
+                                (value_panel(group, h) + i) * FV_PANEL_ROW_BYTES},
+                               panels + i * FV_PANEL_BYTES + BAND_ROWS * band * FV_PANEL_ROW_BYTES,
+                               fv_cache_policy(true));
+        }
+        fv_bulk_commit();
+    }
+    fv_bulk_wait_read<HALVES - 1>();
+    __syncwarp();
+    release_half(sh, stage, 0);
+    fv_bulk_wait_read<0>();
+    __syncwarp();
+    release_half(sh, stage, 1);
+}
+
 /* Returns the thread block's number of tiles. */
 template <int TYPE, int D, int COLUMNS>
-FV_DEVICE uint32_t run_values(const fv_attention_forward_args *a, forward_shared *sh, int group) {
+FV_DEVICE uint32_t run_values(const forward_params *p, forward_shared *sh, int group) {
     constexpr int HALVES = D > FV_VALUE_DIM / 2 && COLUMNS != FV_SWAPPED ? 2 : 1;
     uint32_t tiles = 0, quad = fv_kept(threadIdx.x % FV_WARPGROUP / 4);
     for (int32_t index = (int32_t)blockIdx.x, next; index != FV_NO_BLOCK; index = next) {
@@ -341,25 +387,15 @@ FV_DEVICE uint32_t run_values(const fv_attention_forward_args *a, forward_shared
             next = fv_uniform(next);
             if (next != FV_SAME_BLOCK) finish = sh->finish[stage][quad];
             fv_wgmma_wait<1>();
-            for (int part = 0; part < PARTS / 2; part++) fv_pipe_release(&sh->stage[stage].part[part]);
+            if (next == FV_SAME_BLOCK) release_half(sh, stage, 0);
             fv_wgmma_wait<0>();
-            for (int part = PARTS / 2; part < PARTS; part++) fv_pipe_release(&sh->stage[stage].part[part]);
+            if (next == FV_SAME_BLOCK) release_half(sh, stage, 1);
             fv_wgmma_pin(out[0]);
             fv_wgmma_pin(out[1]);
         } while (next == FV_SAME_BLOCK);
 
         scale_rows(out, finish);
-        fv_head_block block = block_at(a, index);
-#pragma unroll
-        for (int p = 0; p < 2 * HALVES; p++) {
-            int panel = value_panel(group, p / 2) + p % 2;
-            bool inside = COLUMNS == FV_EXACT ||
-                          panel * FV_PANEL_COLUMNS + 8 * fv_gather_chunk() < (int)a->out.shape[2];
-            fv_write_fragment(fv_head_rows(&a->out, block) + panel * FV_PANEL_ROW_BYTES,
-                              COLUMNS != FV_EXACT ? (int)fv_head_bytes(&a->out) : 2 * FV_VALUE_DIM,
-                              inside ? block.count : 0, sh->staging[4 * group + fv_warp_in_group()],
-                              fv_round_fragment<TYPE>(out[p / 2] + p % 2 * 32));
-        }
+        write_out<TYPE, HALVES>(p, sh, (tiles - 1) % STAGES, group, block_at(&p->a, index), out);
     }
     return tiles;
 }
@@ -388,7 +424,7 @@ attention_forward_sm90(FV_PARAMS(forward_params) p) {
         if (EXTRA == MASS) fv_barrier_arrive(RECORDS_BARRIER, 4 * FV_WARPGROUP);
     } else {
         fv_registers_acquire<160>();
-        uint32_t tiles = run_values<TYPE, D, COLUMNS>(&p.a, sh, group - 1 - STAGES);
+        uint32_t tiles = run_values<TYPE, D, COLUMNS>(&p, sh, group - 1 - STAGES);
         if (EXTRA != MASS) return;
         fv_barrier_sync(RECORDS_BARRIER, 4 * FV_WARPGROUP);
         empty_ring<TYPE>(&p.a.mass, &p.rings, sh->rows, tiles, group % 2);
@@ -450,8 +486,10 @@ static forward_kernel kernel_for(const forward_params &p) {
     return dim == 512 ? instance_for<TYPE, 512, FV_EXACT>(p) : instance_for<TYPE, 576, FV_EXACT>(p);
 }
 
-static fv_status launch(forward_kernel kernel, const forward_params &p, const fv_call *call) {
+static fv_status launch(forward_kernel kernel, forward_params &p, const fv_call *call) {
     const fv_attention_inputs *in = &p.a.in;
+    if (p.queue.end == 0) return FV_OK;
+    FV_TRY(fv_map_heads(&p.out_map, &p.a.out, 1, BAND_ROWS));
     if (p.live)
         FV_TRY(fv_launch(trim_rows, fv_ceil_div(in->q.shape[0], TRIM_THREADS / 32), TRIM_THREADS, 0, call,
                          trim_params{in->indices, in->kv.shape[0], p.live, p.queue.counter}));

@@ -17,9 +17,13 @@ struct fv_key_stage {
     fv_pipe part[PARTS];
 };
 
-/* Where a part starts. The last one also has the panel past the values, if there is one. */
-template <int PARTS, int PANELS, int PART>
-static constexpr int fv_part_panel = PART < PARTS ? PART *FV_VALUE_PANELS / PARTS : PANELS;
+/* Where a part starts. The last one also has the panel past the values, if there is one. Parts past an
+ * instance's panels are not sent. */
+template <int PARTS, int PANELS>
+FV_DEVICE constexpr int fv_part_panel(int part) {
+    int panel = part * FV_VALUE_PANELS / PARTS;
+    return part < PARTS && panel < PANELS ? panel : PANELS;
+}
 
 /* Writes the note of the walk's tile and moves on. After a row's last tile it draws the next head block.
  * Returns the note's `next`. */
@@ -63,11 +67,11 @@ template <int PANELS, int COLUMNS, int PARTS, int PART = 0>
 FV_DEVICE void fv_send_tile(fv_key_stage<PARTS> *stage, uint32_t use, uint32_t tile,
                             const fv_row_sources &rows, int dim) {
     fv_pipe_reserve(&stage->part[PART], use);
-    fv_gather_columns<fv_part_panel<PARTS, PANELS, PART>, fv_part_panel<PARTS, PANELS, PART + 1>, COLUMNS>(
+    fv_gather_columns<fv_part_panel<PARTS, PANELS>(PART), fv_part_panel<PARTS, PANELS>(PART + 1), COLUMNS>(
         tile, rows, dim);
     fv_pipe_send(&stage->part[PART]);
     if constexpr (PART == 0) fv_pipe_post(&stage->part[0]);
-    if constexpr (PART + 1 < PARTS)
+    if constexpr (fv_part_panel<PARTS, PANELS>(PART + 1) < PANELS)
         fv_send_tile<PANELS, COLUMNS, PARTS, PART + 1>(stage, use, tile, rows, dim);
 }
 
@@ -76,8 +80,8 @@ template <int TYPE, int PANELS, int PARTS, int PART = 0>
 FV_DEVICE void fv_start_scores(float (&d)[32], fv_key_stage<PARTS> *stage, uint32_t use, uint32_t heads,
                                uint32_t tile) {
     if constexpr (PART > 0) fv_pipe_await(&stage->part[PART], use);
-    fv_start_product<TYPE, fv_part_panel<PARTS, PANELS, PART>, fv_part_panel<PARTS, PANELS, PART + 1>>(
+    fv_start_product<TYPE, fv_part_panel<PARTS, PANELS>(PART), fv_part_panel<PARTS, PANELS>(PART + 1)>(
         d, heads, tile);
-    if constexpr (PART + 1 < PARTS)
+    if constexpr (fv_part_panel<PARTS, PANELS>(PART + 1) < PANELS)
         fv_start_scores<TYPE, PANELS, PARTS, PART + 1>(d, stage, use, heads, tile);
 }

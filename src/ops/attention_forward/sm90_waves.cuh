@@ -1,11 +1,13 @@
 /* Starts the thread blocks' rows together.
  *
  * Ids ascend, so blocks that are at the same tile find each other's keys in L2. They drift apart over a long
- * call, and where kv is far larger than L2 every key then comes from device memory. So a block waits a little
- * until nearly all have drawn their tickets of its wave. No result depends on the wait. */
+ * call, and where kv is far larger than L2 every key then comes from device memory. So in every few waves a
+ * block waits a little, until nearly all have drawn their tickets. No result depends on the wait. */
 #pragma once
 
 #include "gpu/tile/key_stage.cuh"
+
+enum { WAVES_BETWEEN_WAITS = 4 };
 
 /* How often a block may look, for about a tenth of a row's time. Two blocks of one token stay in step alone.
  */
@@ -16,8 +18,9 @@ static inline int32_t fv_wave_polls(const fv_attention_inputs *in, const fv_devi
 }
 
 FV_DEVICE void fv_await_wave(const fv_block_queue *queue, int32_t index, int32_t polls) {
-    if (!polls || index < queue->first) return;
-    int32_t due = index / queue->first * queue->first - queue->first / 20;
+    if (!polls) return;
+    int32_t wave = index / queue->first, due = wave * queue->first - queue->first / 20;
+    if (wave == 0 || wave % WAVES_BETWEEN_WAITS) return;
 #pragma unroll 1
     for (int poll = 0; poll < polls && *(volatile int32_t *)queue->counter < due; poll++) __nanosleep(200);
 }
