@@ -31,6 +31,11 @@ class Backend:
         return _C.CPU if self.name == "cpu" else self.gpu
 
     @property
+    def processors(self):
+        """The GPU's multiprocessors. The CPU counts as an emulated GPU does."""
+        return torch.cuda.get_device_properties().multi_processor_count if self.device == "cuda" else 2
+
+    @property
     def dtypes(self):
         halves = [torch.bfloat16, torch.float16]
         return [*halves, torch.float32] if self.name == "cpu" else halves

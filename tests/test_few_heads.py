@@ -12,9 +12,7 @@ from marks import params, sanitize, small
 
 def enough(lib, heads):
     """Tokens for over four blocks on each multiprocessor, the last of them not full."""
-    on_card = lib.backend.device == "cuda"
-    processors = torch.cuda.get_device_properties().multi_processor_count if on_card else 2
-    return 4 * processors * (4 if heads <= 16 else 2) + 1
+    return 4 * lib.backend.processors * (4 if heads <= 16 else 2) + 1
 
 
 def gradients(lib, case, **options):

@@ -8,6 +8,7 @@ import reference
 from cases import FP8, integers
 from compare import assert_scores, assert_selection
 from marks import card, params, sanitize, small
+from test_indexer import check_selection
 
 SAMPLE_STRIDE = 47
 
@@ -40,10 +41,7 @@ def scaled_keys(device, scores, **shape):
 
 
 def check_fused(lib, case, k, **options):
-    scores = lib.indexer_scores(case)
-    want = reference.topk(scores, k, starts=case.starts, ends=case.ends)
-    assert_selection(lib.indexer_topk(case, k, **options), want)
-    return scores
+    return check_selection(lib, case, k, **options)[0]
 
 
 @patterns
@@ -124,6 +122,16 @@ def test_padding_heads_do_not_turn_infinity_into_nan(lib, Hi):
     scores = check_fused(lib, case, 8)
     assert scores[:, 3:5].tolist() == [[torch.inf, 0.0]] * 2
     assert scores[:, 5].isnan().all()
+
+
+@small
+@pytest.mark.parametrize("Hi", [3, 40])
+def test_a_ring_of_long_tiles_goes_round_between_sweeps(lib, Hi):
+    """E4M3's sweeps end at every stage of the ring, and inside its tiles."""
+    case = cases.indexer(lib.home, T=5, Hi=Hi, N=7000, dtype=FP8)
+    case.starts = integers([1, 300, 900, 1800, 3100], lib.home)
+    case.ends = integers([250, 813, 1700, 3000, 7000], lib.home)
+    assert_scores(check_fused(lib, case, 100), case, lib.backend.name)
 
 
 @small

@@ -13,9 +13,21 @@ from marks import params, sanitize, small
 main_types = pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=["bfloat16", "fp8"])
 
 
+def among_empty_rows(lib, case):
+    """A GPU stores the scores of few rows. With two more rounds of blocks it selects while it scores."""
+    rows = torch.arange(len(case.q) + 2 * 16 * lib.backend.processors, device=lib.home)
+    longer = case.rows(rows.clamp(max=len(case.q) - 1))
+    ends = torch.full_like(rows, len(case.k)) if case.ends is None else longer.ends
+    return longer.replace(ends=ends.where(rows < len(case.q), 0))
+
+
 def check_selection(lib, case, k, **options):
     scores, got = lib.indexer_scores(case), lib.indexer_topk(case, k, **options)
-    assert_selection(got, reference.topk(scores, k, starts=case.starts, ends=case.ends))
+    want = reference.topk(scores, k, starts=case.starts, ends=case.ends)
+    assert_selection(got, want)
+    if lib.backend.name != "cpu" and len(case.q) and len(case.k) > 1024:
+        fused = lib.indexer_topk(among_empty_rows(lib, case), k, **options)
+        assert_selection(fused._make(None if t is None else t[: len(case.q)] for t in fused), want)
     return scores, got
 
 

@@ -75,16 +75,16 @@ FV_DEVICE uint32_t fv_mask_reaching(const float (&scores)[COUNT], uint32_t rank)
     float lowest = fv_rank_score(rank);
     uint32_t mask = 0;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        if (scores[i] >= lowest) mask |= 1u << i;
+    for (int i = 0; i < COUNT; i++) mask = fv_set_if_reaches(mask, 1u << i, scores[i], lowest);
     return rank ? mask : UINT32_MAX;
 }
 
 /* Counts the entries into bins of 2^shift ranks, from the bracket's low end, and narrows it to one bin. The
  * last bin takes all that is left. Entries outside the bracket land at or after its last bin, where they do
- * no harm. */
+ * no harm. Where all scores are `positive`, their bits rise with their ranks. */
 template <int CHUNKS, int WARPS>
-FV_DEVICE void fv_bracket_narrow(fv_team<WARPS> &team, const fv_list &list, fv_bracket &b, int shift) {
+FV_DEVICE void fv_bracket_narrow(fv_team<WARPS> &team, const fv_list &list, fv_bracket &b, int shift,
+                                 bool positive) {
     constexpr uint32_t STEP = 128 * CHUNKS * WARPS, LAST_BIN = STEP - 1;
     uint32_t *bins = (uint32_t *)team.scratch;
     uint4 *own = (uint4 *)team.scratch + team.thread * CHUNKS;
@@ -97,8 +97,14 @@ FV_DEVICE void fv_bracket_narrow(fv_team<WARPS> &team, const fv_list &list, fv_b
 #pragma unroll 1
     for (int base = 0; base < list.count;) {
         uint32_t heights[4 * CHUNKS];
+        if (positive) {
 #pragma unroll
-        for (int i = 0; i < 4 * CHUNKS; i++) heights[i] = fv_score_rank(next[i]) - b.low;
+            for (int i = 0; i < 4 * CHUNKS; i++)
+                heights[i] = __float_as_uint(next[i]) - (b.low - fv_score_rank(0.0f));
+        } else {
+#pragma unroll
+            for (int i = 0; i < 4 * CHUNKS; i++) heights[i] = fv_score_rank(next[i]) - b.low;
+        }
         base += STEP;
         if (base < list.count) fv_read_chunks<CHUNKS>(next, first + base);
 #pragma unroll
@@ -145,7 +151,8 @@ FV_DEVICE fv_bracket fv_list_search(fv_team<WARPS> &team, const fv_list &list, i
     /* Above a floor, the answer is nearly always within a factor of 4. */
     uint32_t likely = floor ? (1u << 24) - 1 : UINT32_MAX;
     for (; b.dropped > 0 && b.low < b.high; likely = UINT32_MAX)
-        fv_bracket_narrow<CHUNKS>(team, list, b, 32 - __clz((int)(min(b.high - b.low, likely) / STEP)));
+        fv_bracket_narrow<CHUNKS>(team, list, b, 32 - __clz((int)(min(b.high - b.low, likely) / STEP)),
+                                  floor > fv_score_rank(0.0f));
     return b;
 }
 

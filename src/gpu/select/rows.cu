@@ -64,7 +64,7 @@ FV_KERNEL(THREADS, MERGE ? 2 : 3)
 select_rows(FV_PARAMS(rows_params) p) {
     rows_shared *shared = (rows_shared *)fv_shared_memory();
     fv_team<WARPS> team = {(int)threadIdx.x, shared->bins, 1, shared->words, 0};
-    fv_selector<WARPS> s = fv_selector_over(team, (char *)(shared + 1), p.capacity);
+    fv_selector<WARPS> s = fv_selector_over(team, (float *)(shared + 1), p.capacity, p.capacity);
     int topk = (int)p.split.out.indices.shape[1], part = (int)blockIdx.x % p.split.parts;
     int64_t row = blockIdx.x / p.split.parts;
     fv_range whole = fv_row_range(&p.starts, &p.ends, row, p.scores.shape[1]);
@@ -147,9 +147,9 @@ int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhea
     return best;
 }
 
-int64_t fv_most_parts(const fv_selection *out) {
+int64_t fv_most_parts(const fv_selection *out, int64_t bytes) {
     int64_t slots = fv_element_count(&out->indices);
-    return slots ? (48 << 20) / FV_ENTRY_BYTES / (slots + out->indices.shape[0]) : 1;
+    return slots ? bytes / FV_ENTRY_BYTES / (slots + out->indices.shape[0]) : 1;
 }
 
 fv_split fv_split_rows(const fv_selection *out, int parts, fv_arena *arena) {
@@ -169,7 +169,7 @@ static fv_split split_given(const fv_topk_args *a, const fv_device *device, fv_a
     /* Two blocks on each multiprocessor already use most of the memory's bandwidth. */
     int64_t overhead = 8192 + 4 * a->out.indices.shape[1];
     int parts = fv_count_parts(a->scores.shape[0], 2 * (int64_t)device->processors, a->scores.shape[1],
-                               overhead, fv_most_parts(&a->out));
+                               overhead, fv_most_parts(&a->out, 48 << 20));
     return fv_split_rows(&a->out, parts, arena);
 }
 

@@ -15,7 +15,7 @@ typedef struct {
 int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhead, int64_t most);
 
 /* The most parts whose selections fit in the workspace. */
-int64_t fv_most_parts(const fv_selection *out);
+int64_t fv_most_parts(const fv_selection *out, int64_t bytes);
 
 /* With one part, that is `out` itself and takes no workspace. */
 fv_split fv_split_rows(const fv_selection *out, int parts, fv_arena *arena);

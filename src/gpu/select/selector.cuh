@@ -30,10 +30,11 @@ struct fv_selector {
     uint32_t cutoff; /* the lowest rank that gets in; after a pruning, entries may have the one below */
 };
 
-/* `memory` has FV_ENTRY_BYTES for each entry. */
+/* The list's scores start at `memory`, and its ids `distance` words further on. */
 template <int WARPS>
-FV_DEVICE fv_selector<WARPS> fv_selector_over(const fv_team<WARPS> &team, char *memory, int capacity) {
-    return {team, {(float *)memory, (int32_t *)memory + capacity}, capacity};
+FV_DEVICE fv_selector<WARPS> fv_selector_over(const fv_team<WARPS> &team, float *memory, int distance,
+                                              int capacity) {
+    return {team, {memory, (int32_t *)memory + distance}, capacity};
 }
 
 template <int WARPS>

@@ -1,6 +1,7 @@
 /* A team is WARPS consecutive warps that work on one row. All of its threads make the same calls. */
 #pragma once
 
+#include "gpu/ptx/append.cuh"
 #include "gpu/ptx/sync.cuh"
 
 #define FV_ALL_LANES 0xffffffffu
@@ -54,10 +55,7 @@ typedef struct {
 FV_DEVICE fv_sums fv_warp_sums(uint32_t value) {
     uint32_t sum = value;
 #pragma unroll
-    for (unsigned distance = 1; distance < 32; distance *= 2) {
-        uint32_t below = __shfl_up_sync(FV_ALL_LANES, sum, distance);
-        if (threadIdx.x % 32 >= distance) sum += below;
-    }
+    for (unsigned distance = 1; distance < 32; distance *= 2) sum = fv_add_lane_below(sum, distance);
     return {sum - value, __shfl_sync(FV_ALL_LANES, sum, 31)};
 }
 

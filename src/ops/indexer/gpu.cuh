@@ -37,6 +37,11 @@ FV_DEVICE void scorer_step(scorer<TYPE, HEADS> &e, const index_sweep &sweep, int
 template <int TYPE, int HEADS>
 FV_DEVICE void scorer_sync(const scorer<TYPE, HEADS> &e);
 
+/* The scale is taken in here, once for all keys. */
+FV_DEVICE float head_weight(const fv_indexer_inputs &in, int64_t row, int64_t head) {
+    return in.scale * fv_load_float(&in.weights, row * in.weights.stride[0] + head * in.weights.stride[1]);
+}
+
 template <int COUNT>
 FV_DEVICE float2 sum_first_heads(const float (&dots)[2 * COUNT], const float (&weights)[COUNT], int heads) {
     float sums[4] = {};
@@ -85,14 +90,36 @@ FV_DEVICE void store_scores(float *to, const float (&scores)[FV_STEP_VALUES], ui
         if (mask >> i & 1) to[fv_step_offset(i)] = scores[i];
 }
 
-FV_DEVICE void load_factors(float (&factors)[FV_STEP_VALUES], const index_job &job, bool sampled, int first,
-                            uint32_t mask) {
+template <typename Bits>
+FV_DEVICE void load_masked(uint32_t (&bits)[FV_STEP_VALUES], const void *data, int64_t stride, int first,
+                           uint32_t mask) {
+    const Bits *at = (const Bits *)data + first * stride;
+#pragma unroll
+    for (int i = 0; i < FV_STEP_VALUES; i++) {
+        bits[i] = mask >> i & 1 ? __ldg(at) : 0;
+        at += (fv_step_offset(i + 1) - fv_step_offset(i)) * stride;
+    }
+}
+
+/* The masked keys' scales, of any type and stride. */
+FV_DEVICE void load_factors(float (&factors)[FV_STEP_VALUES], const fv_tensor &k_scale, bool sampled,
+                            int first, uint32_t mask) {
 #pragma unroll
     for (int i = 0; i < FV_STEP_VALUES; i++) factors[i] = 1.0f;
-    if (!fv_present(&job.in.k_scale)) return;
-    uint32_t bits[FV_STEP_VALUES] = {};
-    fv_step_load(bits, job.key_scales[sampled], first, mask);
-    fv_step_floats(factors, bits, job.in.k_scale.dtype);
+    if (!fv_present(&k_scale)) return;
+    int64_t stride = k_scale.stride[0] * (sampled ? FV_SAMPLE_STRIDE : 1);
+    uint32_t bits[FV_STEP_VALUES];
+    if (k_scale.dtype == FV_FLOAT32) {
+        load_masked<uint32_t>(bits, k_scale.data, stride, first, mask);
+        memcpy(factors, bits, sizeof bits);
+        return;
+    }
+    load_masked<uint16_t>(bits, k_scale.data, stride, first, mask);
+#pragma unroll
+    for (int i = 0; i < FV_STEP_VALUES; i++) {
+        float half = fv_unpack<FV_FLOAT16>(bits[i]).x, brain = fv_unpack<FV_BFLOAT16>(bits[i]).x;
+        factors[i] = k_scale.dtype == FV_FLOAT16 ? half : brain;
+    }
 }
 
 /* Scores the keys in `span`. This team stores or offers those in `range`. */
@@ -104,7 +131,7 @@ FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, fv_selec
     index_sweep sweep = {span.start & ~3, span.end, sampled};
     scorer_begin(e, sweep);
     const fv_tensor &k_scale = job.in.k_scale;
-    bool plain_scales = fv_present(&k_scale) && k_scale.dtype == FV_FLOAT32 && job.key_scales[sampled].dense;
+    bool plain_scales = job.plain_scales && !sampled;
     for (int base = sweep.first - e.lead; base < sweep.end; base += WARPS * FV_WARP_STEP) {
         scorer_step(e, sweep, base);
         int start = fv_step_start<FV_STEP_CHUNKS>(s.team), first = base + start;
@@ -116,7 +143,7 @@ FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, fv_selec
             fv_read_chunks<FV_STEP_CHUNKS, true>(factors, (const float *)k_scale.data + first);
         } else {
             if (!inner) mask = fv_step_mask<FV_STEP_CHUNKS>(first, range);
-            load_factors(factors, job, sampled, first, mask);
+            load_factors(factors, k_scale, sampled, first, mask);
         }
         scorer_sync(e);
         fv_read_chunks<FV_STEP_CHUNKS>(scores, (const float *)e.team.scratch + start);
@@ -128,8 +155,6 @@ FV_DEVICE void sweep_keys(const index_job &job, scorer<TYPE, HEADS> &e, fv_selec
         }
 #pragma unroll
         for (int i = 0; i < FV_STEP_VALUES; i++) scores[i] *= factors[i];
-#pragma unroll
-        for (int i = 0; i < FV_STEP_VALUES; i++) scores[i] *= job.in.scale;
         if (job.matrix)
             store_scores(job.matrix + (int64_t)row * job.width + (first - origin_of(job, row)), scores, mask);
         else
@@ -209,10 +234,11 @@ FV_DEVICE void write_unscored(const index_job &job, const fv_team<WARPS> &team, 
 template <int TYPE, int HEADS>
 FV_DEVICE void index_items(const index_job &job, scorer<TYPE, HEADS> &e, int *next) {
     constexpr int QUERIES = scorer<TYPE, HEADS>::QUERIES, WARPS = scorer<TYPE, HEADS>::WARPS;
-    int list = (int)blockIdx.x * QUERIES + e.query;
-    fv_selector<WARPS> s =
-        fv_selector_over(e.team, job.lists + (int64_t)list * job.capacity * FV_ENTRY_BYTES, job.capacity);
     int lane = (int)threadIdx.x % 32;
+    float *list = job.lists + list_start((int)blockIdx.x * QUERIES + e.query, max(job.capacity, 1));
+    /* The shuffle keeps the address in registers of the thread's own, where a store needs it. */
+    list = (float *)__shfl_sync(FV_ALL_LANES, (uintptr_t)list, lane);
+    fv_selector<WARPS> s = fv_selector_over(e.team, list, SLAB_WORDS, job.capacity);
     for (int item = (int)blockIdx.x; item < job.items; item = *next) {
         int first_row = group_of(job, item) * QUERIES;
         int row = first_row + e.query;

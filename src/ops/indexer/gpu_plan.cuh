@@ -9,7 +9,7 @@
 
 struct index_job {
     fv_indexer_inputs in;
-    fv_strand key_scales[2]; /* of all keys, and of the samples */
+    bool plain_scales;       /* k_scale is contiguous and aligned float32 */
     float *matrix;           /* the plain scores; NULL when selecting */
     int width;               /* the matrix's columns, and the most keys that a row has */
     bool local, ranges_only; /* as in fv_indexer_scores_args */
@@ -17,9 +17,19 @@ struct index_job {
     int whole_groups, cut_groups, items;
     int unscored; /* a row with at most this many keys needs no scores */
     int topk, capacity, guess_place;
-    char *lists; /* one for each team of each block */
-    int *taken;  /* counts the items taken after each block's first; NULL if there are no more */
+    float *lists; /* one for each team of each block */
+    int *taken;   /* counts the items taken after each block's first; NULL if there are no more */
 };
+
+/* A slab has the scores of as many lists as fit, and the next slab their ids. So one address serves both
+ * stores. */
+enum { SLAB_WORDS = 1 << 16 };
+
+/* In words. */
+FV_RULE int64_t list_start(int list, int capacity) {
+    int in_slab = SLAB_WORDS / capacity;
+    return (int64_t)(list / in_slab) * 2 * SLAB_WORDS + (int64_t)(list % in_slab) * capacity;
+}
 
 FV_DEVICE const fv_split &split_of(const index_job &job, int item) {
     return job.splits[item >= job.whole_groups];
@@ -57,17 +67,16 @@ static index_plan plan_items(const fv_indexer_inputs *in, const fv_selection *ou
     index_job &job = plan.job;
     job.in = *in;
     job.width = (int)in->k.shape[0];
-    for (int sampled = 0; sampled < 2; sampled++) {
-        int64_t stride = in->k_scale.stride[0] * (sampled ? FV_SAMPLE_STRIDE : 1);
-        job.key_scales[sampled] = fv_make_strand(in->k_scale.data, in->k_scale.dtype, stride, 4);
-    }
+    const fv_tensor &k_scale = in->k_scale;
+    job.plain_scales = fv_present(&k_scale) && k_scale.dtype == FV_FLOAT32 && k_scale.stride[0] == 1 &&
+                       (uintptr_t)k_scale.data % sizeof(float4) == 0;
     int64_t rows = in->q.shape[0], keys = in->k.shape[0], groups = fv_ceil_div(rows, shape.queries);
     int64_t cut = groups < 8 * blocks ? groups % blocks : 0;
     if (out) {
         plan.merged = *out;
         plan.merged.indices.shape[0] = fv_min(cut * shape.queries, rows);
-        int64_t overhead = 512 + out->indices.shape[1] / 2;
-        int parts = fv_count_parts(cut, blocks, keys, overhead, fv_most_parts(&plan.merged));
+        int64_t overhead = 1024 + out->indices.shape[1];
+        int parts = fv_count_parts(cut, blocks, keys, overhead, fv_most_parts(&plan.merged, 72 << 20));
         job.splits[0] = {1, *out};
         job.splits[1] = fv_split_rows(&plan.merged, parts, arena);
     } else {
@@ -95,13 +104,15 @@ static index_plan plan_topk(const fv_indexer_topk_args *a, index_shape shape, co
     int topk = (int)a->out.indices.shape[1], step = shape.warps * FV_WARP_STEP;
     /* A list that holds every key is never full. */
     int capacity = (int)fv_min(fv_list_capacity(topk, step), fv_round_up(a->in.k.shape[0] + 1, FV_LIST_STEP));
-    int64_t block_bytes = (int64_t)FV_ENTRY_BYTES * shape.queries * capacity;
-    int64_t blocks = fv_min(device->processors, (192 << 20) / block_bytes);
+    int most_lists = (180 << 20) / (FV_ENTRY_BYTES * SLAB_WORDS) * (SLAB_WORDS / capacity);
+    int64_t blocks = fv_min(device->processors, most_lists / shape.queries);
     index_plan plan = plan_items(&a->in, &a->out, shape, blocks, arena);
     index_job &job = plan.job;
     job.unscored = topk == 0 ? INT32_MAX : fv_present(&a->out.scores) ? 0 : topk;
     job.topk = topk, job.capacity = capacity, job.guess_place = fv_guess_place(topk);
-    job.lists = (char *)fv_arena_take(arena, plan.blocks * block_bytes);
+    int64_t words =
+        plan.blocks ? list_start(plan.blocks * shape.queries - 1, capacity) + SLAB_WORDS + capacity : 0;
+    job.lists = (float *)fv_arena_take(arena, words * (int64_t)sizeof(float));
     return plan;
 }
 
@@ -129,14 +140,18 @@ static fv_status run_scores(const void *args, const fv_call *call) {
 }
 
 /* With few rows every part keeps most of its keys, and the merge reads them all again. Storing the scores and
- * selecting from those is then faster, and gives the same bits. */
+ * selecting from those is then faster, and gives the same bits. So it is with long lists, up to a round of
+ * blocks. */
 static bool stores_scores(const fv_indexer_topk_args *a, const fv_device *device) {
-    enum { LEAST_KEYS = 16384, MOST_SCORES = 16 << 20 };
-    int64_t keys = a->in.k.shape[0];
-    if (keys < LEAST_KEYS || a->in.q.shape[0] * keys > MOST_SCORES) return false;
+    enum { LEAST_KEYS = 1024, LONG_TOPK = 1024 };
+    int64_t keys = a->in.k.shape[0], topk = a->out.indices.shape[1];
+    /* This leaves room for a bfloat16 copy of the keys, which MXFP8 needs. */
+    int64_t most_scores = fv_max(16 << 20, (48 << 20) - keys * FV_INDEX_DIM / 2);
+    if (topk == 0 || keys <= fv_max(LEAST_KEYS, topk) || a->in.q.shape[0] * keys > most_scores) return false;
     fv_arena arena = {NULL, 0};
     index_job job = plan_topk(a, shape_for(&a->in), device, &arena).job;
-    return job.whole_groups == 0 && job.splits[1].parts > 1 && job.topk > 0;
+    if (2 * (job.whole_groups + job.cut_groups) > 3 * device->processors) return false;
+    return topk > LONG_TOPK || job.splits[1].parts > 1 || 2 * job.items < device->processors;
 }
 
 struct two_calls {

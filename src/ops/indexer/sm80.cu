@@ -69,9 +69,7 @@ FV_DEVICE void scorer_load_queries(scorer<TYPE, HEADS> &e, const fv_indexer_inpu
     }
     __syncwarp();
     for (int head = lane; head < HEADS; head += 32)
-        e.sums[head] = head < heads ? fv_load_float(&in.weights,
-                                                    row * in.weights.stride[0] + head * in.weights.stride[1])
-                                    : 0;
+        e.sums[head] = head < heads ? head_weight(in, row, head) : 0;
     __syncwarp();
 #pragma unroll
     for (int own = 0; own < HEADS / 4; own++) e.weights[own] = e.sums[own / 2 * 8 + lane % 4 * 2 + own % 2];

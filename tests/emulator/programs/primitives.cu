@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "gpu/ptx/append.cuh"
 #include "gpu/ptx/cluster.cuh"
 #include "gpu/ptx/copy.cuh"
 #include "gpu/ptx/math.cuh"
@@ -61,6 +62,7 @@ FV_KERNEL(THREADS, 1) warp_exchanges(FV_PARAMS(params) p) {
     *out++ = __reduce_and_sync(same, x) + __reduce_or_sync(same, x & x >> 9) + __reduce_xor_sync(same, x);
     *out++ = __syncthreads_count((int)(x & 1));
     *out++ = __syncthreads_or(x % 64 == 0) + 2 * __syncthreads_and(x != 0);
+    *out++ = fv_add_lane_below(x, 5);
 }
 
 FV_KERNEL(THREADS, 1) arithmetic(FV_PARAMS(params) p) {
@@ -76,6 +78,7 @@ FV_KERNEL(THREADS, 1) arithmetic(FV_PARAMS(params) p) {
     *out++ = fv_pack<FV_FLOAT16>((float)((int)x >> 14), 4096.0f / (float)y);
     *out++ = __float_as_uint(fv_relu((float)(int)x));
     *out++ = isnan(fv_relu(__uint_as_float(x | 0x7fc00000)));
+    *out++ = fv_set_if_reaches(x, y, y % 8 ? (float)(x % 3) : NAN, 1.0f);
     *out++ = __float_as_uint(__saturatef((float)(int)x * 0x1p-30f));
 }
 
