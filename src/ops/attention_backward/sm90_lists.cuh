@@ -66,7 +66,15 @@ static inline size_t list_shared_bytes(const backward_params *p) {
     return table_bytes(members_of(p) * places_for(fv_most_slots(&p->a.in)), p->mass);
 }
 
-FV_KERNEL(LIST_THREADS, 6) list_keys(FV_PARAMS(backward_params) p) {
+/* Listing leaves device memory idle, so this takes less time here than before it. */
+FV_DEVICE void clear_sums(const backward_params *p) {
+    for (int64_t n = (int64_t)blockIdx.x * LIST_THREADS + threadIdx.x; n < p->vectors_to_clear;
+         n += (int64_t)gridDim.x * LIST_THREADS)
+        ((uint4 *)p->sums.keys.rows)[n] = {};
+}
+
+FV_KERNEL(LIST_THREADS, 5) list_keys(FV_PARAMS(backward_params) p) {
+    clear_sums(&p);
     if (is_idle(&p)) return;
     const fv_attention_inputs *in = &p.a.in;
     int lists = lists_together(&p), members = members_of(&p), slots = 0;
@@ -74,7 +82,7 @@ FV_KERNEL(LIST_THREADS, 6) list_keys(FV_PARAMS(backward_params) p) {
     for (int member = 0; member < members; member++) slots = max(slots, member_slots(in, token + member).end);
     const place_table t = table_in_shared_memory(members, (int)places_for(slots), p.mass);
     int count = members * t.stride;
-    for (int member = 0; member < members; member++) read_member(t, in, token + member, member);
+    read_members(t, in, token, members);
     __syncthreads();
     bool descends = false;
     for (int at = (int)threadIdx.x; at < count; at += LIST_THREADS)

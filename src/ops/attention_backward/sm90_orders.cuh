@@ -1,6 +1,6 @@
 /* The warp that goes through the rows' ids, and orders each tile that has a live slot. See sm90.cu.
  *
- * It has few registers and a tile's time to spare, so it reads nothing ahead. */
+ * It has few registers and a tile's time to spare, so its reads do not overlap. */
 #pragma once
 
 #include "gpu/tile/tile_walk.cuh"

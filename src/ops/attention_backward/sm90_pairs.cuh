@@ -9,19 +9,40 @@
 /* Partners that have fewer of their keys in common gain less than listing costs. */
 enum { LEAST_COMMON = LIST_THREADS / 8 };
 
-/* Whether the other token has the key at this place. Of a key that a token repeats, only the last counts. */
-FV_DEVICE bool is_common(const place_table &t, int at) {
-    const uint32_t place = t.places[at], *other = t.places + (~at & t.stride);
-    bool repeated = (at + 1) & (t.stride - 1) && t.places[at + 1] == place;
-    return !repeated & (other[last_up_to(other, t.stride, place ^ 1)] == (place ^ 1));
+/* The second token's place for the same key as this one of the first's. */
+FV_DEVICE uint32_t twin_of(uint32_t place) { return place ^ 1; }
+
+/* Marks the keys that both tokens have. Of a key that one repeats, only its last place counts. */
+FV_DEVICE void mark_common_keys(const place_table &t, int keys) {
+    constexpr int BATCH = 4;
+    for (int n = (int)threadIdx.x; n < 2 * t.stride / 32; n += LIST_THREADS) t.marks[n].bits = 0;
+    __syncthreads();
+    for (int first = (int)threadIdx.x; first - fv_lane() < keys; first += BATCH * LIST_THREADS) {
+        uint32_t twins[BATCH];
+        const uint32_t *found[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            int at = first + i * LIST_THREADS;
+            bool counts = at < keys && (at + 1 == keys || t.places[at + 1] != t.places[at]);
+            twins[i] = twin_of(counts ? t.places[at] : UNUSED_PLACE);
+        }
+        bisect(found, t.places + t.stride, t.stride, twins);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            int at = first + i * LIST_THREADS, twin = (int)(found[i] - t.places);
+            bool common = *found[i] == twins[i];
+            if (common) atomicOr(&t.marks[twin >> 5].bits, 1u << (twin & 31));
+            if (at < t.stride) mark_place(t, at, common);
+        }
+    }
 }
 
 /* Judges two ascending rows by a sample of the first one's `slots`. Keys that are listed apart stray from the
  * timetable, so sharing does not pay where L2 is short of room already. */
 FV_DEVICE bool sharing_pays(const backward_params *p, const place_table &t, int slots) {
-    int at = (int)threadIdx.x * slots / LIST_THREADS;
-    int sampled = __syncthreads_count(t.places[at] != UNUSED_PLACE),
-        common = __syncthreads_count(is_common(t, at));
+    const uint32_t place = t.places[threadIdx.x * slots / LIST_THREADS], *other = t.places + t.stride;
+    int sampled = __syncthreads_count(place != UNUSED_PLACE),
+        common = __syncthreads_count(other[last_up_to(other, t.stride, twin_of(place))] == twin_of(place));
     float keys = (float)slots * (float)sampled / LIST_THREADS, own = 1 - (float)common / (float)sampled;
     float fresh = fminf(own, (float)p->a.in.kv.shape[0] / (keys * (float)p->queue.first));
     return common * LIST_THREADS > LEAST_COMMON * sampled &&
@@ -50,9 +71,7 @@ FV_DEVICE void write_pair(const backward_params *p, int32_t index, const place_t
                      other = sizes_of_pools(p, t.places + (first ^ t.stride), t.stride);
     int32_t *list = list_of(p, index + member);
     start_list(p, index + member, own, thread, THREADS);
-#pragma unroll 4
-    for (int at = (int)threadIdx.x; at < 2 * t.stride; at += LIST_THREADS)
-        mark_place(t, at, is_common(t, at));
+    mark_common_keys(t, member ? other.of[0] + other.of[1] : own.of[0] + own.of[1]);
     count_marks(t, 2 * t.stride);
 
     /* Partners wait for each other at a shared tile and at a row's end, so they must take the same steps. */

@@ -63,16 +63,18 @@ FV_DEVICE fv_row_slots member_slots(const fv_attention_inputs *in, int32_t token
     return token < in->q.shape[0] ? fv_slots_of(in, token) : fv_row_slots{};
 }
 
-/* Leaves out the gap before the window. */
-FV_DEVICE void read_member(const place_table &t, const fv_attention_inputs *in, int32_t token, int member) {
-    fv_row_slots slots = member_slots(in, token);
+/* The threads are shared out among the tokens from `token` on. Leaves out the gap before the window. */
+FV_DEVICE void read_members(const place_table &t, const fv_attention_inputs *in, int32_t token, int members) {
+    constexpr int BATCH = 8;
+    int threads = LIST_THREADS / members, member = (int)threadIdx.x / threads;
+    fv_row_slots slots = member_slots(in, token + member);
     int listed = fv_listed_slots(in, slots), gap = fv_window_start(slots.pool_end) - slots.pool_end;
-    for (int first = (int)threadIdx.x; first < t.stride; first += 4 * LIST_THREADS) {
-        int32_t keys[4];
-        fv_read_slot_keys(keys, &in->indices, token, first, LIST_THREADS, listed, in->kv.shape[0]);
+    for (int first = (int)threadIdx.x % threads; first < t.stride; first += BATCH * threads) {
+        int32_t keys[BATCH];
+        fv_read_slot_keys(keys, &in->indices, token + member, first, threads, listed, in->kv.shape[0]);
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int at = first + i * LIST_THREADS;
+        for (int i = 0; i < BATCH; i++) {
+            int at = first + i * threads;
             int32_t key = at < listed ? keys[i] : fv_implied_key(slots, at < slots.pool_end ? at : at + gap);
             if (at >= t.stride) continue;
             t.places[member * t.stride + at] =
@@ -100,12 +102,24 @@ FV_DEVICE void sort_places(const place_table &t, int count, int run, int length)
         }
 }
 
-/* In an ascending run, the last place that holds no more than `limit`, or else the first. */
+/* For each limit, the last place of an ascending run that holds no more than that, or else its first. */
+template <int COUNT>
+FV_DEVICE void bisect(const uint32_t *(&found)[COUNT], const uint32_t *run, int length,
+                      const uint32_t (&limits)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) found[i] = run;
+#pragma unroll 1
+    for (int step = length / 2; step; step /= 2) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (found[i][step] <= limits[i]) found[i] += step;
+    }
+}
+
 FV_DEVICE int last_up_to(const uint32_t *run, int length, uint32_t limit) {
-    int at = 0;
-    for (int step = length / 2; step; step /= 2)
-        if (run[at + step] <= limit) at += step;
-    return at;
+    const uint32_t *found[1];
+    bisect(found, run, length, {limit});
+    return (int)(found[0] - run);
 }
 
 /* Of kv, and of the window. */
@@ -152,7 +166,8 @@ FV_DEVICE void start_list(const backward_params *p, int32_t index, pool_sizes en
     int32_t length = FV_TILE_ROWS * (tiles_for(entries.of[0]) + tiles_for(entries.of[1])),
             *list = list_of(p, index);
     if (thread == 0) p->list_lengths[index] = length;
-    for (int n = thread; n < length; n += threads) list[n] = FV_DEAD;
+    for (int n = thread; n < length / 4; n += threads)
+        ((int4 *)list)[n] = make_int4(FV_DEAD, FV_DEAD, FV_DEAD, FV_DEAD);
 }
 
 /* Makes the key at a place the n-th of a pool's part of a list. */

@@ -65,5 +65,9 @@ static backward_plan plan(const fv_attention_backward_args *a, const fv_device *
     if (!listed && (needs_order || lists_together(&plan.single) > 1) && can_list(&plan.single))
         listed = &plan.single;
     if (listed) listed->list_lengths = (int32_t *)fv_arena_take(arena, listed->queue.end * sizeof(int32_t));
+    if (listed && listed->queue.end && !a->deterministic) {
+        listed->vectors_to_clear = p.sums.keys.elements * (int64_t)sizeof(float) / (int64_t)sizeof(uint4);
+        plan.single.sums.keys.cleared_bytes = 0;
+    }
     return plan;
 }

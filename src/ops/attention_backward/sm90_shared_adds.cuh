@@ -76,9 +76,8 @@ FV_DEVICE void add_shared_tile(const backward_params *params, backward_shared *s
         if (panel < PANELS) start_strip<TYPE>(d, 2 * panel + side, weights, panel < FV_VALUE_PANELS);
     };
     float own[16], other[16], *rows[2];
-    /* dq's product goes behind the first strip, and hides its way to the partner. */
     start(other, 0, partner);
-    start_second_dq<TYPE, false>(dq);
+    start(own, 0, rank);
 #pragma unroll
     for (int i = 0; i < 2; i++)
         rows[i] = row_of_sums<D, NARROW>(
@@ -89,20 +88,28 @@ FV_DEVICE void add_shared_tile(const backward_params *params, backward_shared *s
     fv_wgmma_pin(other);
     send_strip(sh, lane, partner, trades, other, 0);
     start(other, 1, partner);
-    fv_wgmma_wait<1>();
-    leave_tile(dq, sh);
+    /* The first panel is traded and added while dq's product runs. */
+    start_second_dq<TYPE, false>(dq);
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++, trades++) {
-        start(own, panel, rank);
+        if (panel > 0) start(own, panel, rank);
         traded_strip traded = receive_strip(sh, lane, trades);
-        fv_wgmma_wait<0>();
+        if (panel > 0)
+            fv_wgmma_wait<0>();
+        else
+            fv_wgmma_wait<1>();
         fv_wgmma_pin(own);
         fv_wgmma_pin(other);
         add_traded(own, traded);
         if (panel + 1 < PANELS)
             send_strip(sh, lane, partner, trades + 1, other, traded.half[0].x & traded.half[1].x);
-        start(other, panel + 2, partner);
+        if (panel > 0) start(other, panel + 2, partner);
         add_half_lines<NARROW>(params, rows, panel, rank, own);
+        if (panel == 0) {
+            start(other, panel + 2, partner);
+            fv_wgmma_wait<1>();
+            leave_tile(dq, sh);
+        }
         end_strip<D, PANELS>(params, sh, lane, panel);
     }
 }

@@ -41,9 +41,10 @@ struct backward_params {
     fv_gradient_sums sums;
     fv_block_queue queue;
     pace_params pace;
-    int32_t cluster;    /* 2 if the thread blocks have partners, or else 1 */
-    int32_t band_shift; /* a token has 2 to this power bands */
-    int32_t list_room;  /* for the entries of a token */
+    int32_t cluster;          /* 2 if the thread blocks have partners, or else 1 */
+    int32_t band_shift;       /* a token has 2 to this power bands */
+    int32_t list_room;        /* for the entries of a token */
+    int64_t vectors_to_clear; /* of the sums, by the kernel that lists */
     /* Each may be NULL. */
     float *mass;           /* if this kernel makes it */
     int32_t *list_lengths; /* for each block; see sm90_lists.cuh */
