@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -83,10 +84,11 @@ def test_microbatches_add_up_their_values(device, loss):
 
 
 @either_loss
-def test_a_coefficient_may_be_a_number(device, loss):
+@pytest.mark.parametrize(("coefficient", "rows"), [(3, 1), (np.float32(6), np.int64(2))])
+def test_a_coefficient_may_be_a_number(device, loss, coefficient, rows):
     layer = draw("csa", device)
-    got = layers.train(layer, loss=loss, coefficient=3)
-    want = truth(layer, got["indices"], loss=loss)
+    got = layers.train(layer, loss=loss, coefficient=coefficient, reduction=rows)
+    want = truth(layer, got["indices"], loss=loss, reduction="sum")
     del want["loss"]
     assert_matches(got, want)
 
@@ -191,6 +193,26 @@ def test_compiled_layers_and_microbatches_share_a_coefficient(device, compiler, 
     want = layers.train(layer)
     assert coefficient.grad.item() == pytest.approx(2 * want["loss"].item(), rel=1e-3)
     assert relative_error(layer.weights.grad, want["weights"]) < 8e-3
+
+
+@either_loss
+def test_a_scheduled_coefficient_is_compiled_once(device, loss):
+    layer = draw("dsa", device)
+    torch.compiler.reset()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for coefficient, stance in ((0.5, "default"), (3.0, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            got = layers.train(layer, compiled, loss=loss, coefficient=coefficient)
+    assert relative_error(got["weights"], layers.train(layer, loss=loss)["weights"]) < 8e-3
+
+
+@either_loss
+def test_changing_a_coefficient_before_the_backward_is_an_error(device, loss):
+    coefficient = torch.ones((), device=device)
+    out = call(layers.with_leaves(draw("dsa", device)), loss=loss, coefficient=coefficient).out
+    coefficient *= 2
+    with pytest.raises(RuntimeError, match=r"modified .*in ?place"):
+        out.sum().backward()
 
 
 @card

@@ -2,7 +2,7 @@
 
 The backward acts as if  coefficient * (the sum of the rows' losses) / rows  had been added to what it
 differentiates. So the loss's value is the coefficient's gradient. The coefficient is kept as it is, not
-saved, since the Megatron integration fills it in only in the backward.
+saved, since the Megatron integration fills in its `data` only in the backward.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ class TargetLink(torch.autograd.Function):
     def forward(
         ctx: Any, options: tuple[float, str | None, Tensor], coefficient: Tensor, *tensors: Tensor
     ) -> Tensor:
-        ctx.options = (*options, coefficient.detach())
+        ctx.options = (*options, coefficient.detach(), coefficient._version)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         indices = tensors[3]
@@ -37,7 +37,9 @@ class TargetLink(torch.autograd.Function):
     def backward(ctx: Any, mass: Tensor | None) -> tuple[Tensor | None, ...]:
         if mass is None:
             return (None,) * 7
-        scale, group, rows, coefficient = ctx.options
+        scale, group, rows, coefficient, version = ctx.options
+        if coefficient._version != version:
+            raise RuntimeError("indexer.coefficient was modified in place between a forward and its backward")
         mass = mass.detach()
         if group is not None:
             collectives = torch.ops._c10d_functional

@@ -1,6 +1,6 @@
 """One call for each kind of attention layer: selection, attention and the indexer's loss."""
 
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -80,7 +80,7 @@ def _checked_coefficient(indexer: Indexer, q: Tensor) -> Indexer:
     given = indexer.coefficient
     if given is None:
         return indexer
-    if not isinstance(given, int | float | torch.SymFloat):
+    if not isinstance(given, int | float | Real | torch.SymFloat):
         require_tensor("indexer.coefficient, unless a number,", given)
         if given.numel() != 1 or given.dtype != torch.float32 or given.device != q.device:
             raise ValueError(
@@ -108,7 +108,8 @@ def _checked_indexer(
         if value not in allowed:
             raise ValueError(f"indexer.{name} must be one of {allowed}, got {value!r}")
     reduction = indexer.reduction
-    if not (reduction > 0 if isinstance(reduction, int | torch.SymInt) else reduction in ("mean", "sum")):
+    is_count = isinstance(reduction, int | Integral | torch.SymInt) and reduction > 0
+    if not is_count and not (isinstance(reduction, str) and reduction in ("mean", "sum")):
         raise ValueError(
             f"indexer.reduction must be one of 'mean', 'sum' or a count of rows, got {reduction!r}"
         )
@@ -200,7 +201,12 @@ def _counted_rows(indexer: Indexer, own_tokens: KeyRanges) -> Tensor | int:
 
 
 def _scalar(value: Any, like: Tensor) -> Tensor:
-    return value.view(()) if isinstance(value, Tensor) else like.new_full((), value, dtype=torch.float32)
+    if isinstance(value, Tensor):
+        return value.view(())
+    if torch.compiler.is_compiling():  # which would compile again for each number that fills a tensor
+        one: Tensor = like.new_ones((), dtype=torch.float32)
+        return one.mul(value)
+    return like.new_full((), value, dtype=torch.float32)
 
 
 def _selection(q: Tensor, indexer: Indexer | None, indices: Tensor | None, ranges: KeyRanges) -> Selection:

@@ -69,5 +69,5 @@ class LateLoss:
 
     def stand_in(self, out: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's output, and what to scale and attach in place of its loss."""
-        both: tuple[Tensor, Tensor] = _StandIn.apply(out, self._coefficient.detach())
+        both: tuple[Tensor, Tensor] = _StandIn.apply(out, self._coefficient.data)
         return both
