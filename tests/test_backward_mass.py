@@ -22,7 +22,7 @@ def check(lib, case, *, deterministic=False, **options):
 
 @params(
     "H,D,common,dtype",
-    [(40, 576, 150, torch.bfloat16), (65, 512, 0, torch.float16), (8, 576, 190, torch.bfloat16)],
+    [(40, 576, 150, torch.bfloat16), (65, 512, 0, torch.bfloat16), (8, 576, 190, torch.bfloat16)],
     [(64, 576, 0, torch.float16), (128, 512, 195, torch.bfloat16), (32, 512, 70, torch.bfloat16)],
 )
 @sanitize

@@ -7,9 +7,7 @@
 #include "ops/attention_backward/sm90_places.cuh"
 
 /* Also releases the tile's second part, which holds p. */
-template <int TYPE>
-FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t index, int32_t first_place,
-                        float boost) {
+FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t index, int32_t first_place) {
     fv_barrier_sync(AMONG_SCORES, FV_WARPGROUP);
     fv_fragment weights = fv_load_fragment<true>(fv_shared_address(sh->ds) + P_OFFSET +
                                                  fv_fragment_offset<true>(fv_warp_in_group()));
@@ -17,7 +15,7 @@ FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t i
     float sums[2] = {};
 #pragma unroll
     for (int e = 0; e < 16; e++) {
-        float2 pair = fv_unpack<TYPE>(weights.step[e / 4][e % 4]);
+        float2 pair = fv_unpack<FV_BFLOAT16>(weights.step[e / 4][e % 4]);
         sums[e % 2] += pair.x + pair.y;
     }
     bool odd = fv_lane() % 2;
@@ -29,9 +27,9 @@ FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t i
         int32_t slot = place >= LISTED_PLACE ? slots_of_list(p, index)[place - LISTED_PLACE] : place;
         float *to = p->mass + band_start(p, index, 0).token * p->a.mass.shape[1] + slot;
         if (1 << p->band_shift > BANDS)
-            atomicAdd(to, __fdividef(sum, boost));
+            atomicAdd(to, sum);
         else
-            __stcs(to, __fdividef(sum, boost));
+            __stcs(to, sum);
     }
     __syncwarp();
 }

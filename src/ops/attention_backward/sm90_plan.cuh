@@ -57,8 +57,10 @@ static backward_plan plan(const fv_attention_backward_args *a, const fv_device *
         plan.merged = merged, listed = &plan.merged;
         plan.merged.nonfinite = &c->nonfinite;
     }
-    /* A list of several tokens has no room for their slots. */
-    if (!listed && fv_present(&a->mass) && a->mass.shape[1] < LISTED_PLACE) p.mass = (float *)a->mass.data;
+    /* A list of several tokens has no room for their slots. In float16, p can underflow where the mass may
+     * not. */
+    if (!listed && a->in.q.dtype == FV_BFLOAT16 && fv_present(&a->mass) && a->mass.shape[1] < LISTED_PLACE)
+        p.mass = (float *)a->mass.data;
     plan.single = with_bands(p, heads > FV_TILE_ROWS ? 3 : 2, c, device);
     plan.single.nonfinite = plan.merged.nonfinite;
     bool needs_order = p.laps && plan.single.pace.last && fv_present(&a->in.indices);

@@ -115,8 +115,8 @@ FV_DEVICE int32_t score_tile(const backward_params *p, backward_shared *sh, int3
     fv_wgmma_pin(sums->dq);
     if constexpr (HAS_LAST) fv_wgmma_pin(sums->last.dq);
     fv_pipe_release(&sh->part[0]);
-    if (p->mass)
-        add_mass<TYPE>(p, sh, index, first_place, boost);
+    if (TYPE == FV_BFLOAT16 && p->mass)
+        add_mass(p, sh, index, first_place);
     else
         fv_pipe_release(&sh->part[1]);
     return fv_uniform(next);
