@@ -81,11 +81,12 @@ FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_pla
                  : "memory");
 }
 
-/* What L2 does with a tile: one that is wanted only `once` is evicted first. */
+/* What L2 does with a tile: one that is wanted only `once` is evicted first. For any other, evict_normal is
+ * not what a copy with no policy gets: it costs an operand that many blocks read up to a tenth. */
 FV_DEVICE uint64_t fv_cache_policy(bool once) {
     uint64_t first, normal;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(normal));
     return once ? first : normal;
 }
 

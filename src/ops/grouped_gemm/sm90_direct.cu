@@ -8,9 +8,9 @@ template <int KIND>
 FV_DEVICE void set_up(const direct_params &p, int warp) {
     direct_shared *s = shared();
     const int i = fv_lane();
-    if (warp == 8 && i < 4 && (KIND != WGRAD || &p.left_map + i != &p.step_map))
-        fv_prefetch_map(&p.left_map + i);
-    if (warp == 9 && i < SLOTS) init(&s->fetched[i], 1), init(&s->empty[i], 8 * CLUSTER);
+    if (warp == 8 && i == 0) fv_prefetch_map(&p.left_map), fv_prefetch_map(&p.out_map);
+    if (warp == 8 && i < right_map_count(KIND)) fv_prefetch_map(&p.right_maps[i]);
+    if (warp == 9 && i < SLOTS) init(&s->fetched[i], 2), init(&s->empty[i], 8 * CLUSTER);
     if (warp == 10 && i < RING) init(&s->ticket[i], 1);
     if (warp == 11 && i <= RING) init(i < RING ? &s->ready[i] : &s->wanted, 1);
     fv_fence_async_shared();
@@ -31,11 +31,11 @@ grouped_direct_sm90(FV_PARAMS(direct_params) p) {
         multiply_tiles<KIND>(p, warp / 4);
     } else {
         fv_registers_release<40>();
-        if (warp == 8) fetch_tiles<KIND>(p);
-        if (warp == 9) draw_tiles<KIND>(p);
-        if (warp >= 10 && KIND != WGRAD)
-            fv_clear_rows_from(p.out, last_end(p), 64 * (int)blockIdx.x + (int)threadIdx.x % 64,
-                               64 * (int)gridDim.x);
+        if (warp == 8) fetch_tiles<KIND, true>(p);
+        if (warp == 9) fetch_tiles<KIND, false>(p);
+        if (warp == 10) draw_tiles<KIND>(p);
+        if (warp == 11 && KIND != WGRAD)
+            fv_clear_rows_from(p.out, last_end(p), 32 * (int)blockIdx.x + fv_lane(), 32 * (int)gridDim.x);
     }
 }
 
@@ -61,10 +61,10 @@ static bool is_direct(const fv_product &q) {
 
 static fv_status map_tensors(direct_params *p, const fv_product &q, bool *mapped) {
     FV_TRY(map_tensor(&p->left_map, mapped, q.left.data, FV_TILE_ROWS, q.wgrad));
-    if (*mapped) FV_TRY(map_tensor(&p->right_map, mapped, q.right.data, FV_TILE_ROWS, q.wgrad));
+    for (int i = 0; *mapped && i < right_map_count(q.wgrad ? WGRAD : FORWARD); i++)
+        FV_TRY(map_tensor(&p->right_maps[i], mapped, q.right.data, FV_TILE_ROWS - i * TOKEN_STEP, q.wgrad));
     if (!*mapped) return FV_OK;
     if (q.wgrad) return map_tensor(&p->out_map, mapped, p->out, FV_TILE_ROWS, false);
-    FV_TRY(map_tensor(&p->step_map, mapped, q.right.data, TOKEN_STEP, false));
     /* See out_box. No box has a row before the first. */
     const int64_t pitch = 2 * p->out.shape[1];
     const void *start = (const void *)((uintptr_t)p->out.data - FV_TILE_ROWS * (uintptr_t)pitch);

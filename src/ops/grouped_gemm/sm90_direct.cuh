@@ -5,16 +5,16 @@
  * half of that for both.
  *
  * Warps     0-3, 4-7  64 left rows each: multiply, and meanwhile store the tile before from registers
- *           8         fetches
- *           9         draws tickets, and works out their tiles
- *           10, 11    zero the rows past the last end
+ *           8, 9      fetch the left operand, and the right
+ *           10        draws tickets, and works out their tiles
+ *           11        zeroes the rows past the last end
  * Shared    ring      stages, each as large as its tile is wide: 128 left rows, then the right ones
  *           stagings  panels of results, for each warpgroup
- * Barriers  fetched[s]  8 -> 0-7             stage s has landed
- *           empty[s]    0-7 of both -> 8     both blocks have done with it
- *           wanted      8 -> 9               the tile is near its end; in block 0 only
- *           ticket[i]   9 -> 9 of block 1
- *           ready[i]    9 -> 0-8             tiles[i] is written
+ * Barriers  fetched[s]  8, 9 -> 0-7            stage s has landed
+ *           empty[s]    0-7 of both -> 8, 9    both blocks have done with it
+ *           wanted      8 -> 10                the tile is near its end; in block 0 only
+ *           ticket[i]   10 -> 10 of block 1
+ *           ready[i]    10 -> 0-9              tiles[i] is written
  *
  * Every tile takes a stage, so no warp is more than SLOTS + 2 tiles behind another, and the rings of tickets
  * and tiles need no barrier to say that a place is free. */
@@ -35,7 +35,8 @@ enum { TOKEN_STEP = 16 };
 FV_RULE constexpr int width_step(int kind) { return kind == WGRAD ? (int)FV_TILE_ROWS : (int)TOKEN_STEP; }
 
 struct direct_params {
-    fv_tensor_map left_map, right_map, step_map, out_map; /* the boxes of step_map have TOKEN_STEP rows */
+    fv_tensor_map left_map, out_map;
+    fv_tensor_map right_maps[FV_TILE_ROWS / TOKEN_STEP]; /* each one's boxes are a step shorter */
     int32_t left_rows, right_rows, depth;
     int32_t *drawn;
     fv_tensor ends, out;
@@ -66,6 +67,8 @@ FV_DEVICE direct_shared *shared() { return (direct_shared *)fv_shared_memory(); 
 /* A warpgroup's panels of staging. The other products store little, and gain more from a longer ring. */
 FV_RULE constexpr int staged_panels(int kind) { return kind == WGRAD ? 2 : 1; }
 FV_RULE constexpr int ring_bytes(int kind) { return BUFFER_BYTES - 2 * staged_panels(kind) * FV_PANEL_BYTES; }
+
+FV_RULE constexpr int right_map_count(int kind) { return FV_TILE_ROWS / width_step(kind); }
 
 FV_RULE int stage_bytes(int width) { return (FV_LEFT_ROWS + width) * FV_PANEL_ROW_BYTES; }
 

@@ -1,4 +1,5 @@
-/* The direct kernel's warp that loads stages. */
+/* The direct kernel's warps that load stages. Beside the tensor cores a warp issues an instruction in five
+ * clocks or more, so one alone could not keep up with a narrow tile. */
 #pragma once
 
 #include "ops/grouped_gemm/sm90_direct.cuh"
@@ -13,31 +14,27 @@ FV_DEVICE fv_stack_place box_at(const direct_tile &tile, int stage, int row) {
     return {LEFT ? tile.expert : 0, row, 2 * first};
 }
 
-/* For one lane. The blocks take the panels of the operand that they share by turns. */
-template <int KIND>
-FV_DEVICE void fetch_stage(const direct_params &p, const direct_tile &tile, int stage, uint32_t to,
+/* For one lane. The blocks take the panels of a SHARED operand by turns. */
+template <int KIND, bool LEFT, bool SHARED>
+FV_DEVICE void fetch_stage(const direct_params &p, const direct_tile &tile, int stage, uint32_t start,
                            uint32_t barrier) {
-    const int own = cluster_rank() * FV_TILE_ROWS;
-    const uint64_t policy = fv_cache_policy(tile.left_once);
-    const auto left = [&](int row) { return box_at<KIND, true>(tile, stage, tile.left_row + row); };
-    const auto right = [&](int row) { return box_at<KIND, false>(tile, stage, tile.right_row + row); };
-    const uint32_t rights = to + FV_LEFT_ROWS * FV_PANEL_ROW_BYTES;
-    fv_mbarrier_arrive_expect(barrier, stage_bytes(tile.width));
-    if (tile.shares_left) {
-        fv_stack_multicast(CLUSTER, to + own * FV_PANEL_ROW_BYTES, &p.left_map, left(own), barrier, policy);
-    } else {
-        fv_stack_load(to, &p.left_map, left(0), barrier, policy);
-        fv_stack_load(to + FV_PANEL_BYTES, &p.left_map, left(FV_TILE_ROWS), barrier, policy);
-    }
-#pragma unroll 1
-    for (int row = tile.shares_left ? 0 : own; row < tile.width;) {
-        const bool whole = KIND == WGRAD || row + FV_TILE_ROWS <= tile.width;
-        const fv_tensor_map *map = whole ? &p.right_map : &p.step_map;
-        if (tile.shares_left)
-            fv_stack_load(rights + row * FV_PANEL_ROW_BYTES, map, right(row), barrier);
+    const uint64_t policy = fv_cache_policy(LEFT && tile.left_once);
+    fv_mbarrier_arrive_expect(barrier, (LEFT ? (int)FV_LEFT_ROWS : tile.width) * FV_PANEL_ROW_BYTES);
+#pragma unroll
+    for (int panel = 0; panel < (LEFT ? 2 : 4); panel += SHARED ? (int)CLUSTER : 1) {
+        const int row = (panel + (SHARED ? cluster_rank() : 0)) * FV_TILE_ROWS;
+        const int rows = min(tile.width - row, (int)FV_TILE_ROWS);
+        if (!LEFT && rows <= 0) break;
+        const fv_tensor_map *map =
+            LEFT ? &p.left_map
+                 : &p.right_maps[KIND == WGRAD ? 0 : (uint32_t)(FV_TILE_ROWS - rows) / TOKEN_STEP];
+        const uint32_t to = start + (LEFT ? row : FV_LEFT_ROWS + row) * FV_PANEL_ROW_BYTES;
+        const fv_stack_place at =
+            box_at<KIND, LEFT>(tile, stage, (LEFT ? tile.left_row : tile.right_row) + row);
+        if (SHARED)
+            fv_stack_multicast(CLUSTER, to, map, at, barrier, policy);
         else
-            fv_stack_multicast(CLUSTER, rights + row * FV_PANEL_ROW_BYTES, map, right(row), barrier);
-        row += !whole ? (int)TOKEN_STEP : tile.shares_left ? (int)FV_TILE_ROWS : CLUSTER * FV_TILE_ROWS;
+            fv_stack_load(to, map, at, barrier, policy);
     }
 }
 
@@ -66,25 +63,34 @@ FV_DEVICE int make_room(ring_use *r, int bytes) {
     return r->offset - bytes;
 }
 
-template <int KIND>
-FV_DEVICE void fetch_tiles(const direct_params &p) {
+template <int KIND, bool LEFT, bool SHARED>
+FV_DEVICE void fetch_tile(const direct_params &p, const direct_tile &tile, ring_use *ring) {
     direct_shared *s = shared();
+    const int stages = fv_stage_count(tile.depth), draw = max(stages - DRAW_AHEAD_STAGES, 0);
+#pragma unroll 1
+    for (int stage = 0; stage < stages; stage++, ring->next++) {
+        if (LEFT && stage == draw && cluster_rank() == 0 && fv_lane() == 0) fv_arrive(&s->wanted);
+        __syncwarp();
+        const int offset = make_room<KIND>(ring, stage_bytes(tile.width));
+        if (fv_elect())
+            fetch_stage<KIND, LEFT, SHARED>(p, tile, stage, fv_shared_address(s->buffer) + offset,
+                                            fv_shared_address(&s->fetched[ring->next % SLOTS]));
+    }
+}
+
+template <int KIND, bool LEFT>
+FV_DEVICE void fetch_tiles(const direct_params &p) {
     ring_use ring = {};
 #pragma unroll 1
     for (uint32_t number = 0;; number++) {
         const direct_tile tile = await_tile(number);
         if (tile.depth < 0) break;
-        const int stages = fv_stage_count(tile.depth), draw = max(stages - DRAW_AHEAD_STAGES, 0);
-#pragma unroll 1
-        for (int stage = 0; stage < stages; stage++, ring.next++) {
-            if (stage == draw && cluster_rank() == 0 && fv_lane() == 0) fv_arrive(&s->wanted);
-            __syncwarp();
-            const int offset = make_room<KIND>(&ring, stage_bytes(tile.width));
-            if (fv_elect())
-                fetch_stage<KIND>(p, tile, stage, fv_shared_address(s->buffer) + offset,
-                                  fv_shared_address(&s->fetched[ring.next % SLOTS]));
-        }
+        if (tile.shares_left == LEFT)
+            fetch_tile<KIND, LEFT, true>(p, tile, &ring);
+        else
+            fetch_tile<KIND, LEFT, false>(p, tile, &ring);
     }
     /* The block may not end while the other can still reach into it. */
-    while (ring.oldest != ring.next) await_oldest(&ring);
+#pragma unroll 1
+    while (LEFT && ring.oldest != ring.next) await_oldest(&ring);
 }

@@ -118,10 +118,9 @@ FV_DEVICE direct_tile tile_at(const direct_params &p, int ticket) {
     tile.begin = KIND == WGRAD ? begin : 0;
     tile.depth = KIND == WGRAD ? tokens : p.depth;
 
-    /* Weights that both halves of L2 read cross the link between them twice as often, so two tiles of tokens
-     * share theirs if that leaves few readers. */
+    /* An expert's two tiles of tokens share their weights, which are then read once. */
     const uint32_t lines = lines_of<KIND>(p, tokens);
-    tile.shares_left = KIND != WGRAD && (lines == 2 || lines == 4);
+    tile.shares_left = KIND != WGRAD && lines == 2;
     const uint32_t rights = lines >> tile.shares_left, lefts = across << tile.shares_left;
     const uint32_t place = (line - shared()->first_lines[tile.expert]) * across + ticket % across;
     const uint32_t top = place / (FV_TALLEST_BAND * lefts) * FV_TALLEST_BAND, within = place - top * lefts;
