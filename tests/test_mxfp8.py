@@ -1,6 +1,7 @@
 """MXFP8 indexer inputs. They must give the very bits that the same numbers give in bfloat16."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import pytest
 import torch
@@ -90,13 +91,15 @@ def test_local_columns(lib):
 
 
 @small
-@pytest.mark.parametrize(("N", "k"), [(2**18, 2048), (2**19, 512), (2**20, 4096), (2**26, 512)])
-def test_selection_needs_under_256_mib(lib, monkeypatch, N, k):
-    monkeypatch.delenv("FOVEAL_BACKEND")  # sm90 leaves the largest to sm80
-    T = 2**20
-    inputs = {"q": meta(FP8, T, 64, 128), "k": meta(FP8, N, 128), "weights": meta(torch.float32, T, 64)}
-    scales = {"q_block_scale": meta(E8M0, T, 64, 4), "k_block_scale": meta(E8M0, N, 4)}
-    assert lib.workspace_bytes("indexer_topk", **inputs, **scales, **selection(T, k)) < 256 * MiB
+@pytest.mark.parametrize("N", [2**14, 2**17, 2**19, 2**20, 2**26])
+def test_selection_needs_under_256_mib(lib, monkeypatch, N):
+    """Nor may the number of queries change the back end, which would change a row's bits."""
+    if N > 2**19:
+        monkeypatch.delenv("FOVEAL_BACKEND")  # sm90 leaves these to sm80
+    for T, Hi, k in product((33, 400, 1056, 3168, 20000, 2**20), (32, 64), (512, 2048, 4096)):
+        inputs = {"q": meta(FP8, T, Hi, 128), "k": meta(FP8, N, 128), "weights": meta(torch.float32, T, Hi)}
+        scales = {"q_block_scale": meta(E8M0, T, Hi, 4), "k_block_scale": meta(E8M0, N, 4)}
+        assert lib.workspace_bytes("indexer_topk", **inputs, **scales, **selection(T, k)) < 256 * MiB
 
 
 def test_python_takes_block_scales(device):

@@ -169,7 +169,7 @@ static fv_split split_given(const fv_topk_args *a, const fv_device *device, fv_a
     /* Two blocks on each multiprocessor already use most of the memory's bandwidth. */
     int64_t overhead = 8192 + 4 * a->out.indices.shape[1];
     int parts = fv_count_parts(a->scores.shape[0], 2 * (int64_t)device->processors, a->scores.shape[1],
-                               overhead, fv_most_parts(&a->out, 48 << 20));
+                               overhead, fv_most_parts(&a->out, FV_SELECT_PART_BYTES));
     return fv_split_rows(&a->out, parts, arena);
 }
 

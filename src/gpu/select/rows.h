@@ -14,6 +14,9 @@ typedef struct {
  * time. Each part costs as much again as `overhead` keys. */
 int fv_count_parts(int64_t items, int64_t at_once, int64_t keys, int64_t overhead, int64_t most);
 
+/* What fv_select keeps for its parts' selections, at most. */
+enum { FV_SELECT_PART_BYTES = 48 << 20 };
+
 /* The most parts whose selections fit in the workspace. */
 int64_t fv_most_parts(const fv_selection *out, int64_t bytes);
 

@@ -6,9 +6,9 @@
  *
  * Shared    bias     128 bytes a thread  its own 8 x 4
  *           merging   48                 each slice's maximum, sum and weighted sum; then the window's
- *           finding   24                 the segment that it last searched, and the tokens of the next
- * entries Numerics  float32 in a fixed order. A thread sums d_bias over its chunk, and a second kernel over
- * chunks. With one slice, the backward rounds every step as PyTorch's softmax and its gradient do. */
+ *           finding   24                 the segment that it last searched, and the next entries' tokens
+ * Numerics  float32 in a fixed order. A thread sums d_bias over its chunk, and a second kernel over chunks.
+ *           With one slice, the backward rounds every step as PyTorch's softmax and its gradient do. */
 #include <float.h>
 
 #include "gpu/ptx/address.cuh"

@@ -53,6 +53,9 @@ struct index_shape {
     int queries, warps; /* as in its scorer */
 };
 
+/* A selection's workspace, and the most of it for each use. A plan's `room` is what is left of the first. */
+enum { MOST_BYTES = 255 << 20, LIST_BYTES = 180 << 20, PART_BYTES = 72 << 20, SCORE_BYTES = 192 << 20 };
+
 struct index_plan {
     index_job job;
     int blocks;
@@ -62,7 +65,7 @@ struct index_plan {
 /* Whole groups keep all blocks busy for some rounds. Those left over are cut into parts, if that ends sooner.
  * `out` is NULL for the plain scores. */
 static index_plan plan_items(const fv_indexer_inputs *in, const fv_selection *out, index_shape shape,
-                             int64_t blocks, fv_arena *arena) {
+                             int64_t blocks, int64_t part_bytes, fv_arena *arena) {
     index_plan plan = {};
     index_job &job = plan.job;
     job.in = *in;
@@ -76,7 +79,7 @@ static index_plan plan_items(const fv_indexer_inputs *in, const fv_selection *ou
         plan.merged = *out;
         plan.merged.indices.shape[0] = fv_min(cut * shape.queries, rows);
         int64_t overhead = 1024 + out->indices.shape[1];
-        int parts = fv_count_parts(cut, blocks, keys, overhead, fv_most_parts(&plan.merged, 72 << 20));
+        int parts = fv_count_parts(cut, blocks, keys, overhead, fv_most_parts(&plan.merged, part_bytes));
         job.splits[0] = {1, *out};
         job.splits[1] = fv_split_rows(&plan.merged, parts, arena);
     } else {
@@ -92,7 +95,7 @@ static index_plan plan_items(const fv_indexer_inputs *in, const fv_selection *ou
 
 static index_plan plan_scores(const fv_indexer_scores_args *a, index_shape shape, const fv_device *device,
                               fv_arena *arena) {
-    index_plan plan = plan_items(&a->in, NULL, shape, device->processors, arena);
+    index_plan plan = plan_items(&a->in, NULL, shape, device->processors, 0, arena);
     plan.job.matrix = (float *)a->scores.data, plan.job.width = (int)a->scores.shape[1];
     plan.job.local = a->local, plan.job.ranges_only = a->ranges_only;
     if (fv_element_count(&a->scores) == 0) plan.blocks = 0;
@@ -100,13 +103,15 @@ static index_plan plan_scores(const fv_indexer_scores_args *a, index_shape shape
 }
 
 static index_plan plan_topk(const fv_indexer_topk_args *a, index_shape shape, const fv_device *device,
-                            fv_arena *arena) {
+                            int64_t room, fv_arena *arena) {
     int topk = (int)a->out.indices.shape[1], step = shape.warps * FV_WARP_STEP;
     /* A list that holds every key is never full. */
     int capacity = (int)fv_min(fv_list_capacity(topk, step), fv_round_up(a->in.k.shape[0] + 1, FV_LIST_STEP));
-    int most_lists = (180 << 20) / (FV_ENTRY_BYTES * SLAB_WORDS) * (SLAB_WORDS / capacity);
-    int64_t blocks = fv_min(device->processors, most_lists / shape.queries);
-    index_plan plan = plan_items(&a->in, &a->out, shape, blocks, arena);
+    int64_t slab_bytes = (int64_t)FV_ENTRY_BYTES * SLAB_WORDS, in_slab = SLAB_WORDS / capacity;
+    int64_t blocks =
+        fv_min(device->processors, fv_min(room, LIST_BYTES) / slab_bytes * in_slab / shape.queries);
+    room -= fv_ceil_div(blocks * shape.queries, in_slab) * slab_bytes;
+    index_plan plan = plan_items(&a->in, &a->out, shape, blocks, fv_min(room, PART_BYTES), arena);
     index_job &job = plan.job;
     job.unscored = topk == 0 ? INT32_MAX : fv_present(&a->out.scores) ? 0 : topk;
     job.topk = topk, job.capacity = capacity, job.guess_place = fv_guess_place(topk);
@@ -142,14 +147,13 @@ static fv_status run_scores(const void *args, const fv_call *call) {
 /* With few rows every part keeps most of its keys, and the merge reads them all again. Storing the scores and
  * selecting from those is then faster, and gives the same bits. So it is with long lists, up to a round of
  * blocks. */
-static bool stores_scores(const fv_indexer_topk_args *a, const fv_device *device) {
+static bool stores_scores(const fv_indexer_topk_args *a, const fv_device *device, int64_t room) {
     enum { LEAST_KEYS = 1024, LONG_TOPK = 1024 };
     int64_t keys = a->in.k.shape[0], topk = a->out.indices.shape[1];
-    /* This leaves room for a bfloat16 copy of the keys, which MXFP8 needs. */
-    int64_t most_scores = fv_max(16 << 20, (48 << 20) - keys * FV_INDEX_DIM / 2);
+    int64_t most_scores = fv_min(room - FV_SELECT_PART_BYTES, SCORE_BYTES) / (int64_t)sizeof(float);
     if (topk == 0 || keys <= fv_max(LEAST_KEYS, topk) || a->in.q.shape[0] * keys > most_scores) return false;
     fv_arena arena = {NULL, 0};
-    index_job job = plan_topk(a, shape_for(&a->in), device, &arena).job;
+    index_job job = plan_topk(a, shape_for(&a->in), device, room, &arena).job;
     if (2 * (job.whole_groups + job.cut_groups) > 3 * device->processors) return false;
     return topk > LONG_TOPK || job.splits[1].parts > 1 || 2 * job.items < device->processors;
 }
@@ -167,28 +171,28 @@ static two_calls plan_two_calls(const fv_indexer_topk_args *a, fv_arena *arena) 
             {sizeof(fv_topk_args), matrix, a->in.ends, a->out, a->in.starts}};
 }
 
-static size_t topk_workspace(const void *args, const fv_device *device) {
+static size_t topk_workspace(const void *args, const fv_device *device, int64_t room) {
     const fv_indexer_topk_args *a = (const fv_indexer_topk_args *)args;
     fv_arena arena = {NULL, 0};
-    if (stores_scores(a, device)) {
+    if (stores_scores(a, device, room)) {
         two_calls calls = plan_two_calls(a, &arena);
         return arena.used + (size_t)fv_max((int64_t)scores_workspace(&calls.scores, device),
                                            (int64_t)fv_select_workspace(&calls.topk, device));
     }
-    plan_topk(a, shape_for(&a->in), device, &arena);
+    plan_topk(a, shape_for(&a->in), device, room, &arena);
     return arena.used;
 }
 
-static fv_status run_topk(const void *args, const fv_call *call) {
+static fv_status run_topk(const void *args, const fv_call *call, int64_t room) {
     const fv_indexer_topk_args *a = (const fv_indexer_topk_args *)args;
     fv_arena arena = {call->work, 0};
-    if (stores_scores(a, &call->device)) {
+    if (stores_scores(a, &call->device, room)) {
         two_calls calls = plan_two_calls(a, &arena);
         fv_call rest = {call->device, call->stream, call->work + arena.used};
         FV_TRY(run_scores(&calls.scores, &rest));
         return fv_select(&calls.topk, &rest);
     }
-    index_plan plan = plan_topk(a, shape_for(&a->in), &call->device, &arena);
+    index_plan plan = plan_topk(a, shape_for(&a->in), &call->device, room, &arena);
     FV_TRY(run_plan(plan, call));
     return fv_merge_parts(&plan.job.splits[1], &plan.merged, call);
 }

@@ -206,4 +206,7 @@ static fv_status launch_job(const index_job &job, int blocks, const fv_call *cal
 }
 
 FV_IMPL fv_indexer_scores_sm80 = {FV_BACKEND_SM80, NULL, scores_workspace, run_scores};
-FV_IMPL fv_indexer_topk_sm80 = {FV_BACKEND_SM80, NULL, topk_workspace, run_topk};
+FV_IMPL fv_indexer_topk_sm80 = {
+    FV_BACKEND_SM80, NULL,
+    [](const void *args, const fv_device *device) { return topk_workspace(args, device, MOST_BYTES); },
+    [](const void *args, const fv_call *call) { return run_topk(args, call, MOST_BYTES); }};

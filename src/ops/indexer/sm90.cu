@@ -249,5 +249,5 @@ static fv_status launch_job(const index_job &job, int blocks, const fv_call *cal
     return launch_type<FV_BFLOAT16>(p, blocks, call);
 }
 
-FV_IMPL fv_indexer_scores_sm90 = {FV_BACKEND_SM90, any_refusal<false>, any_workspace<false>, run_any<false>};
-FV_IMPL fv_indexer_topk_sm90 = {FV_BACKEND_SM90, any_refusal<true>, any_workspace<true>, run_any<true>};
+FV_IMPL fv_indexer_scores_sm90 = {FV_BACKEND_SM90, any_refusal, any_workspace<false>, run_any<false>};
+FV_IMPL fv_indexer_topk_sm90 = {FV_BACKEND_SM90, any_refusal, any_workspace<true>, run_any<true>};

@@ -6,7 +6,7 @@
 #include "ops/indexer/gpu_expand.cuh"
 #include "ops/indexer/gpu_plan.cuh"
 
-enum { EXPAND_THREADS = 256, ROW_THREADS = FV_INDEX_DIM / 8, CHUNK_ROUNDS = 2 };
+enum { EXPAND_THREADS = 256, ROW_THREADS = FV_INDEX_DIM / 8, CHUNK_ROUNDS = 2, MOST_EXPANDED_KEYS = 1 << 19 };
 
 struct expansion {
     fv_tensor from, scales;
@@ -76,28 +76,33 @@ static index_args chunk_call(const void *args, const chunk_plan &plan, int64_t f
 template <bool SELECT>
 static size_t any_workspace(const void *args, const fv_device *device) {
     const fv_indexer_inputs *in = &((const index_args *)args)->topk.in;
-    size_t (*const workspace)(const void *, const fv_device *) = SELECT ? topk_workspace : scores_workspace;
-    if (!fv_is_mxfp8(in)) return workspace(args, device);
     fv_arena arena = {NULL, 0};
+    auto workspace = [&](const void *a) {
+        return SELECT ? topk_workspace(a, device, MOST_BYTES - (int64_t)arena.used)
+                      : scores_workspace(a, device);
+    };
+    if (!fv_is_mxfp8(in)) return workspace(args);
     chunk_plan plan = plan_chunks(in, device, &arena);
     index_args whole = chunk_call<SELECT>(args, plan, 0);
     index_args rest = chunk_call<SELECT>(args, plan, in->q.shape[0] / plan.rows * plan.rows);
-    return arena.used + (size_t)fv_max((int64_t)workspace(&whole, device), (int64_t)workspace(&rest, device));
+    return arena.used + (size_t)fv_max((int64_t)workspace(&whole), (int64_t)workspace(&rest));
 }
 
-template <bool SELECT>
-static const char *any_refusal(const void *args, const fv_device *device) {
-    bool too_large = fv_is_mxfp8(&((const index_args *)args)->topk.in) &&
-                     any_workspace<SELECT>(args, device) > (size_t)255 << 20;
-    return too_large ? "would need over 256 MiB of workspace to expand so many MXFP8 keys" : NULL;
+/* The keys alone decide, so that any chunk of the queries gets the same back end, and the same bits. */
+static const char *any_refusal(const void *args, const fv_device *) {
+    const fv_indexer_inputs *in = &((const index_args *)args)->topk.in;
+    bool too_large = fv_is_mxfp8(in) && in->k.shape[0] > MOST_EXPANDED_KEYS;
+    return too_large ? "has no room to expand over 524,288 MXFP8 keys" : NULL;
 }
 
 template <bool SELECT>
 static fv_status run_any(const void *args, const fv_call *call) {
     const fv_indexer_inputs *in = &((const index_args *)args)->topk.in;
-    fv_status (*const run)(const void *, const fv_call *) = SELECT ? run_topk : run_scores;
-    if (!fv_is_mxfp8(in)) return run(args, call);
     fv_arena arena = {call->work, 0};
+    auto run = [&](const void *a, const fv_call *c) {
+        return SELECT ? run_topk(a, c, MOST_BYTES - (int64_t)arena.used) : run_scores(a, c);
+    };
+    if (!fv_is_mxfp8(in)) return run(args, call);
     chunk_plan plan = plan_chunks(in, &call->device, &arena);
     fv_call rest = {call->device, call->stream, (char *)fv_arena_take(&arena, 0)};
     FV_TRY(expand(plan.k, in->k, in->k_block_scale, 0, call));
