@@ -92,7 +92,7 @@ class Library:
         ):
             # initcheck would report spare rows and bulk stores. Any other early read gives NaN.
             workspace.copy_(torch.full((size,), _junk(torch.uint8), dtype=torch.uint8))
-        if not self.guard and chosen == "sm90" and op.startswith("grouped_"):
+        if not self.guard and chosen == "sm90" and op.startswith(("grouped_", "attention_forward")):
             # Nor does it see tensor stores. An element that nothing writes stays NaN.
             for out in (fields[name] for name in blank):
                 out.copy_(torch.full(out.shape, math.nan, dtype=out.dtype))

@@ -315,15 +315,18 @@ FV_DEVICE void scale_rows(float (&out)[2][64], float2 factors) {
 /* A value warpgroup has 128 columns in each half of a tile, from this panel on. */
 FV_DEVICE int value_panel(int group, int half) { return 4 * half + 2 * group; }
 
+/* Only the parts that an instance sends. */
+template <int D>
 FV_DEVICE void release_half(forward_shared *sh, uint32_t stage, int half) {
 #pragma unroll
-    for (int part = 0; part < PARTS / 2; part++)
-        fv_pipe_release(&sh->stage[stage].part[half * PARTS / 2 + part]);
+    for (int part = half * PARTS / 2; part < (half + 1) * PARTS / 2; part++)
+        if (fv_part_panel<PARTS, D / FV_PANEL_COLUMNS>(part) < D / FV_PANEL_COLUMNS)
+            fv_pipe_release(&sh->stage[stage].part[part]);
 }
 
 /* A warpgroup puts its columns of out in the place of the values that they came from. Bulk stores take them
  * from there, and do not queue behind the next row's gathers. Frees the stage. */
-template <int TYPE, int HALVES>
+template <int TYPE, int D, int HALVES>
 FV_DEVICE void write_out(const forward_params *p, forward_shared *sh, uint32_t stage, int group,
                          fv_head_block block, const float (&out)[2][64]) {
     int band = fv_uniform(fv_warp_in_group());
@@ -351,10 +354,10 @@ FV_DEVICE void write_out(const forward_params *p, forward_shared *sh, uint32_t s
     }
     fv_bulk_wait_read<HALVES - 1>();
     __syncwarp();
-    release_half(sh, stage, 0);
+    release_half<D>(sh, stage, 0);
     fv_bulk_wait_read<0>();
     __syncwarp();
-    release_half(sh, stage, 1);
+    release_half<D>(sh, stage, 1);
 }
 
 /* Returns the thread block's number of tiles. */
@@ -387,15 +390,15 @@ FV_DEVICE uint32_t run_values(const forward_params *p, forward_shared *sh, int g
             next = fv_uniform(next);
             if (next != FV_SAME_BLOCK) finish = sh->finish[stage][quad];
             fv_wgmma_wait<1>();
-            if (next == FV_SAME_BLOCK) release_half(sh, stage, 0);
+            if (next == FV_SAME_BLOCK) release_half<D>(sh, stage, 0);
             fv_wgmma_wait<0>();
-            if (next == FV_SAME_BLOCK) release_half(sh, stage, 1);
+            if (next == FV_SAME_BLOCK) release_half<D>(sh, stage, 1);
             fv_wgmma_pin(out[0]);
             fv_wgmma_pin(out[1]);
         } while (next == FV_SAME_BLOCK);
 
         scale_rows(out, finish);
-        write_out<TYPE, HALVES>(p, sh, (tiles - 1) % STAGES, group, block_at(&p->a, index), out);
+        write_out<TYPE, D, HALVES>(p, sh, (tiles - 1) % STAGES, group, block_at(&p->a, index), out);
     }
     return tiles;
 }

@@ -45,21 +45,20 @@ def _backward(
     scale = default_scale(q, scale)
     with on_stream(stream, *inputs, *buffers):
         results = Results(q)
-        gradients = {
-            "dq": results.add("dq", buffers[0], q.shape, q.dtype),
-            "dkv": results.add("dkv", buffers[1], kv.shape, kv.dtype, torch.float32),
-            "d_sink": results.floats("d_sink", buffers[2], q.shape[1]),
-        }
-        target = results.floats("cli_target", buffers[3], *indices.shape) if with_target else None
         run(
             "attention_backward",
             **inputs._asdict(),
-            **gradients,
             scale=scale,
+            dq=results.add("dq", buffers[0], q.shape, q.dtype),
+            dkv=results.add("dkv", buffers[1], kv.shape, kv.dtype, torch.float32),
+            d_sink=results.floats("d_sink", buffers[2], q.shape[1]),
             deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
-            mass=target,
         )
-        if target is not None:
+        if with_target:  # the backward's own mass is of 16-bit p, which has too few digits at few heads
+            target = results.floats("cli_target", buffers[3], *indices.shape)
+            fields = inputs._asdict()
+            del fields["out"], fields["dout"]
+            run("attention_mass", **fields, scale=scale, mass=target)
             target.div_(target_heads or q.shape[1])
         return results.finish()
 
