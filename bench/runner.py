@@ -48,7 +48,7 @@ def _version(module: str) -> str:
         return "fails to load"
 
 
-def describe_setting(device: torch.device, peers: Collection[str], repeats: int | str) -> dict[str, str]:
+def describe_setting(device: torch.device, peers: Collection[str], repeats: int) -> dict[str, str]:
     info = foveal.device_info(device)
     modules = {module for name in peers for module in PEER_MODULES.get(name, ())}
     return {

@@ -32,7 +32,6 @@ CONTENDERS: dict[str, Callable[[Inputs], steps.Step]] = {
     "peers-fused": partial(steps.Peers, fused_target=True),
 }
 _CHECKED_TOKENS = 8 * KI
-_TIMED_TOKENS = 96 * KI  # a shorter sequence is repeated to make up about this many, and at most 5 times
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", nargs="+", type=int, default=[8 * KI, 32 * KI, 128 * KI], help="default: %(default)s")
     add("--pattern", nargs="+", choices=PATTERNS, default=_DEFAULT_PATTERNS, help="default: %(default)s")
     add("--beside", nargs="*", choices=list(CONTENDERS)[1:], help="default: all that are installed")
-    add("--repeats", type=int, help="timed steps (default: 5 at 8K tokens, 3 at 32K and 1 at 128K)")
+    add("--repeats", type=int, default=3, help="timed steps (default: %(default)s)")
     add("--json", type=Path, default=Path("layer.json"), metavar="FILE", help="default: %(default)s")
     add("--markdown", action="store_true", help="print the run saved in --json as Markdown, and run nothing")
     add("--plot", type=Path, metavar="FILE", help="draw that run as an SVG, and run nothing")
@@ -122,7 +121,7 @@ def _rows(model: str, args: argparse.Namespace, names: list[str], device: torch.
         if device.type == "cuda":
             torch.cuda.empty_cache()
         x = Inputs(MODELS[model], tokens, device)
-        repeats, chance = args.repeats or min(max(_TIMED_TOKENS // tokens, 1), 5), 0.0
+        chance = 0.0
         if x.model.topk:
             chance = x.steer(None)
         _reserve(x)
@@ -131,7 +130,7 @@ def _rows(model: str, args: argparse.Namespace, names: list[str], device: torch.
                 continue
             overlap = x.steer(OVERLAPS[pattern]) if pattern != "chance" else chance if x.model.topk else None
             wanted = {name: check for name, check in checks.items() if _applies(name, x, pattern)}
-            yield Row(model, tokens, pattern, overlap, _take_turns(wanted, x, repeats))
+            yield Row(model, tokens, pattern, overlap, _take_turns(wanted, x, args.repeats))
         del x
 
 
@@ -175,7 +174,7 @@ def main(argv: list[str] | None = None) -> int:
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and PyTorch sees none")
-    if min(args.tokens) < 128 or (args.repeats is not None and args.repeats < 1):
+    if min(args.tokens) < 128 or args.repeats < 1:
         parser.error(
             f"--tokens must be 128 or more and --repeats 1 or more, got {args.tokens} and {args.repeats}"
         )
@@ -183,7 +182,7 @@ def main(argv: list[str] | None = None) -> int:
     names = [name for name in CONTENDERS if with_peers or not name.startswith("peers")]
     names = names if args.beside is None else ["foveal", *args.beside]
     peers = ["flashmla", "cudnn", "deepgemm+flashinfer"] if with_peers else []
-    setting = runner.describe_setting(device, peers, args.repeats or "5, 3 and 1 at 8K, 32K and 128K")
+    setting = runner.describe_setting(device, peers, args.repeats)
     try:
         report.save(args.json, setting, [])
     except OSError as error:
