@@ -176,9 +176,13 @@ def test_no_rows_or_keys(lib, T, N):
 
 
 @params("dtype", [BF16], [F16])
-def test_keys_that_share_a_mean(lib, dtype):
+@pytest.mark.parametrize(("mean", "lean"), [(2, 0), (8, 0), (8, 0.3)])
+def test_keys_that_share_a_mean(lib, dtype, mean, lean):
+    """Heads that `lean` towards the mean are positive on every key, and none of it is left in their dq."""
     c = dense.case(lib.home, dtype=dtype)
-    c.index_k += 2 * torch.randn(128, device=lib.home)
+    shared = torch.randn(128, device=lib.home)
+    c.index_q += lean * shared
+    c.index_k += mean * shared
     c.kv += 2 * torch.randn(c.kv.shape[1], device=lib.home)
     check(lib, c)
 

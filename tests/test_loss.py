@@ -253,6 +253,19 @@ def test_keys_that_share_a_mean(lib, dtype):
 
 
 @small
+@pytest.mark.parametrize("K", [500, 9000])
+def test_a_rows_gradients_add_up_to_zero(lib, K):
+    """Far more closely than float32 holds p and y, which a mean that the keys share would show."""
+    scores = torch.randn(4, K, device=lib.home)
+    mass = (scores + 0.01 * torch.randn_like(scores)).exp()
+    outputs = {"loss": Output((4,), F32), "d_scores": Output((4, K), F32)}
+    got = lib.call("indexer_loss", scores=scores, mass=mass, **outputs)["d_scores"].double()
+    assert (got.sum(1).abs() <= 1e-6 * got.abs().sum(1)).all()
+    want = scores.double().softmax(1) - mass.double() / mass.double().sum(1, keepdim=True)
+    assert (got - want).norm() <= 1e-4 * want.norm()
+
+
+@small
 def test_the_loss_is_exact_for_large_scores_and_tiny_mass(lib):
     scores = torch.tensor([[1e4, 1e4 + 1, -1e4], [0.0, -200, 1]], device=lib.home)
     mass = torch.tensor([[1e-30, 3e-30, 0], [1e30, 1e30, 0]], device=lib.home)

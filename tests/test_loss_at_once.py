@@ -72,9 +72,23 @@ def test_the_size_of_the_mass_does_not_matter(lib, size):
 @params("dtype", [BF16], [F16])
 def test_a_mean_that_keys_share_drops_out_of_a_learned_indexers_gradients(lib, dtype):
     c = losses.case(lib.home, T=4, Hi=16, N=900, K=500, dtype=dtype, ascending=True)
-    c.k = (c.k + 4 * torch.randn(128, device=lib.home)).to(dtype)
+    c.k = (c.k + 8 * torch.randn(128, device=lib.home)).to(dtype)
     c.mass = (scores_of(c) + 0.2 * torch.randn_like(c.mass)).softmax(1).float()
     check(lib, c)
+    losses.assert_loss(losses.run(lib, c), c)
+
+
+@params("dtype", [BF16], [F16])
+@pytest.mark.parametrize(("mean", "error"), [(8, 0.2), (8, 0.01), (32, 0.2)])
+@pytest.mark.parametrize(("Hi", "N"), [(16, 900), (40, 900), (16, 40000)])  # Hopper has a way for each
+def test_heads_that_lean_towards_the_keys_mean(lib, Hi, N, mean, error, dtype):
+    """They are positive on every key, so none of the mean is left in their gradients to hide an error."""
+    c = losses.case(lib.home, T=4, Hi=Hi, N=N, K=500, dtype=dtype, ascending=True)
+    shared = torch.randn(128, device=lib.home)
+    c.q, c.k = (c.q + 0.5 * shared).to(dtype), (c.k + mean * shared).to(dtype)
+    c.mass = (scores_of(c) + error * torch.randn_like(c.mass).sign()).softmax(1).float()
+    check(lib, c)
+    losses.assert_loss(losses.run(lib, c), c)
 
 
 @small

@@ -145,6 +145,9 @@ typedef struct {
     /* to += factor * from */
     void (*add_scaled)(float *to, const float *from, float factor, int count);
     float (*dot)(const float *a, const float *b, int count);
+    /* Leaves of each number what rounding it to bfloat16 would drop. A product with that, added to the
+     * rounded one, keeps the digits of a sum whose terms cancel. */
+    void (*keep_remainders)(fv_block numbers);
     /* Adds row i of `from` to row ids[i] of `to`, in order. */
     void (*scatter_add)(float *to, int64_t stride, const int32_t *ids, fv_block from);
 

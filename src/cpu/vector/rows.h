@@ -79,3 +79,11 @@ KERNEL void scatter_add(float *to, int64_t stride, const int32_t *ids, fv_block 
         for (int j = 0; j < from.columns; j += LANES) store(target + j, load(target + j) + load(row + j));
     }
 }
+
+KERNEL void keep_remainders(fv_block numbers) {
+    for (int i = 0; i < numbers.rows; i++) {
+        float *row = fv_block_row(numbers, i);
+        for (int j = 0; j < numbers.columns; j += LANES)
+            store(row + j, load(row + j) - round_to_bfloat16(load(row + j)));
+    }
+}

@@ -17,4 +17,5 @@
     .relu_gradient = relu_gradient, .pool = pool, .pool_gradient = pool_gradient, .admit = admit,            \
     .keep_best = keep_best, .add_exponentials = add_exponentials, .add_mass = add_mass,                      \
     .gate_heads = gate_heads, .transpose = transpose, .hadamard = hadamard, .largest = largest,              \
-    .encode = encode, .encode_row = encode_row, .expand = expand, .glu = glu
+    .encode = encode, .encode_row = encode_row, .expand = expand, .glu = glu,                                \
+    .keep_remainders = keep_remainders

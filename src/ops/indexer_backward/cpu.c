@@ -1,8 +1,9 @@
 /* The indexer's backward on the CPU. A task sums dq for some queries, or dk for a tile of keys, so no two add
  * to the same place, and the bits do not depend on the number of threads. With x = q . k:
  *
- *     queries    sums = (x > 0 ? d_scores : 0) * k     dq = scale * weight * sums, d_weight = scale * q .
- * sums keys       dk += scale * (x > 0 ? d_scores * weight : 0)' * q */
+ *     queries    sums = (x > 0 ? d_scores : 0) * k
+ *                dq = scale * weight * sums        d_weight = scale * q . sums
+ *     keys       dk += scale * (x > 0 ? d_scores * weight : 0)' * q */
 #include <string.h>
 
 #include "cpu/dense.h"
@@ -30,8 +31,9 @@ static scratch take_scratch(fv_arena *arena, const fv_tensor *q, bool by_key) {
     return s;
 }
 
-/* Multiplies the loaded run by the loaded tile of keys, and loads the gated coefficients. */
-static void load_gated(const backward_job *job, scratch *s, const fv_run *run, fv_range tile, bool weighted) {
+/* Multiplies the loaded run by the loaded tile of keys, and loads the gated coefficients. It returns them. */
+static fv_block load_gated(const backward_job *job, scratch *s, const fv_run *run, fv_range tile,
+                           bool weighted) {
     const fv_indexer_scores_backward_args *args = job->args;
     const fv_dense *d = &s->dense;
     fv_block dots = fv_multiply_run(d, run, tile);
@@ -49,6 +51,7 @@ static void load_gated(const backward_job *job, scratch *s, const fv_run *run, f
         d->kernels->gate_heads(fv_query_part(d, dots, i), d_scores, weighted ? weights : NULL);
     }
     d->gemm->load(&s->gated, fv_block_rows(dots));
+    return dots;
 }
 
 static void store_dq(const backward_job *job, const fv_kernels *kernels, int64_t row, fv_block sums) {
@@ -81,9 +84,14 @@ static void sum_dq(const backward_job *job, scratch *s, int32_t first) {
         fv_block sums = fv_corner(s->sums, run.count * d->heads, FV_INDEX_DIM);
         for (fv_range tile = {0, run.keys.start}; !fv_is_empty(tile = fv_tile_of(&run, tile.end));) {
             fv_load_keys(d, &job->args->in.k, tile);
-            load_gated(job, s, &run, tile, false);
+            fv_block gated = load_gated(job, s, &run, tile, false);
             d->gemm->multiply(sums, s->gated.left, d->keys.right, tile.end - tile.start,
                               tile.start > run.keys.start);
+            if (d->gemm->dtype == FV_BFLOAT16) { /* or a mean that the keys share would not cancel */
+                d->kernels->keep_remainders(gated);
+                d->gemm->load(&s->gated, fv_block_rows(gated));
+                d->gemm->multiply(sums, s->gated.left, d->keys.right, tile.end - tile.start, true);
+            }
         }
         for (int i = 0; i < run.count; i++)
             store_dq(job, d->kernels, run.first + i, fv_query_part(d, sums, i));

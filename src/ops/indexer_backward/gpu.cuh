@@ -9,11 +9,15 @@
  *     queries held  d_scores                dq = scale * weight * sums;  d_weight = scale * q . sums
  *     keys held     d_scores * weight       dk += scale * sums
  *
+ * With queries held, u has a second part, of what rounding leaves out of the first.
+ *
  * Rows that no range asks for are loaded as zeros, so nothing that they hold reaches a sum. */
 #pragma once
 
 #include "gpu/tile/fragment.cuh"
+#include "gpu/tile/gate.cuh"
 #include "gpu/tile/ranges.cuh"
+#include "gpu/tile/remainder.cuh"
 #include "ops/indexer_backward/gpu_plan.cuh"
 
 enum { PANELS = FV_INDEX_DIM / FV_PANEL_COLUMNS, TILE_QUERIES = FV_DENSE_ROWS / FV_LEAST_TILE_HEADS };
@@ -59,10 +63,14 @@ FV_DEVICE piece next_piece(const fv_backward_plan &p, share_walk &w) {
         item += passed, count = min(stride, count - passed);
     }
     int64_t begin = p.begins[item], end = p.begins[item + 1], stop = fv_min(end, w.end);
-    int first = (int)fv_max(w.next - begin - FV_ITEM_OVERHEAD, 0);
     piece c;
     c.keys_held = item >= p.query_tiles;
-    c.steps = (int)fv_max(stop - begin - FV_ITEM_OVERHEAD, 0) - first;
+    auto steps_to = [&](int64_t place) {
+        uint32_t cost = (uint32_t)fv_max(place - begin - FV_ITEM_OVERHEAD, 0);
+        return (int)(c.keys_held ? cost / FV_KEY_STEP : cost / FV_QUERY_STEP);
+    };
+    int first = steps_to(w.next);
+    c.steps = steps_to(stop) - first;
     int queries = FV_DENSE_ROWS >> p.shift, start = p.spans[item].start;
     c.held = c.keys_held ? (item - p.query_tiles) * FV_DENSE_ROWS : item * queries;
     c.streamed = c.keys_held ? (start + first) * queries : start + first * FV_DENSE_ROWS;
@@ -205,34 +213,41 @@ FV_DEVICE held_rows take_held(const fv_backward_plan &p, const stage *from, cons
     return held;
 }
 
+/* Makes u where keys are held, as the left operand of a product. */
 template <int TYPE>
-FV_DEVICE uint32_t gate_pair(const float *x, float first, float second) {
-    return fv_pack<TYPE>(x[0] > 0 ? first : 0.0f, x[1] > 0 ? second : 0.0f);
+FV_DEVICE void gate_keys(fv_fragment (&u)[2], const float (&x)[64], const stage *from, int shift,
+                         float boost) {
+    if (TYPE != FV_FLOAT16) boost = 1;
+#pragma unroll
+    for (int k = 0; k < 8; k++) {
+        const float *d_scores = from->d_scores[16 * k >> shift];
+        float d[2] = {d_scores[own_row(0)] * boost, d_scores[own_row(1)] * boost};
+#pragma unroll
+        for (int e = 0; e < 4; e++) {
+            float2 weights = ((const float2 *)from->weights)[8 * k + e / 2 * 4 + fv_lane() % 4];
+            const float *pair = &x[8 * k + 2 * e];
+            u[k / 4].step[k % 4][e] = fv_pack<TYPE>(pair[0] > 0 ? d[e % 2] * weights.x : 0.0f,
+                                                    pair[1] > 0 ? d[e % 2] * weights.y : 0.0f);
+        }
+    }
 }
 
-/* Makes u, as the left operand of a product. */
+/* The same where queries are held, in two parts. */
 template <int TYPE>
-FV_DEVICE void gate(fv_fragment (&u)[2], const float (&x)[64], const stage *from, bool keys_held, int shift,
-                    float boost) {
+FV_DEVICE void gate_queries(fv_fragment (&u)[2], fv_fragment (&remainders)[2], const float (&x)[64],
+                            const stage *from, int shift, float boost) {
     if (TYPE != FV_FLOAT16) boost = 1;
-    if (keys_held) {
+    const float2 *d_scores = (const float2 *)from->d_scores[16 * own_warp() >> shift];
 #pragma unroll
-        for (int k = 0; k < 8; k++) {
-            const float *d_scores = from->d_scores[16 * k >> shift];
-            float d[2] = {d_scores[own_row(0)] * boost, d_scores[own_row(1)] * boost};
+    for (int j = 0; j < 16; j++) {
+        float2 d = d_scores[4 * j + fv_lane() % 4];
+        uint32_t rounded = fv_pack<TYPE>(d.x * boost, d.y * boost);
+        uint32_t rest = fv_pack_remainders<TYPE>(d.x * boost, d.y * boost, rounded);
 #pragma unroll
-            for (int e = 0; e < 4; e++) {
-                float2 weights = ((const float2 *)from->weights)[8 * k + e / 2 * 4 + fv_lane() % 4];
-                u[k / 4].step[k % 4][e] =
-                    gate_pair<TYPE>(&x[8 * k + 2 * e], d[e % 2] * weights.x, d[e % 2] * weights.y);
-            }
-        }
-    } else {
-        const float2 *d_scores = (const float2 *)from->d_scores[16 * own_warp() >> shift];
-#pragma unroll
-        for (int e = 0; e < 32; e++) {
-            float2 d = d_scores[e / 2 * 4 + fv_lane() % 4];
-            u[e / 16].step[e / 4 % 4][e % 4] = gate_pair<TYPE>(&x[2 * e], d.x * boost, d.y * boost);
+        for (int e = 2 * j; e < 2 * j + 2; e++) {
+            uint32_t positive = fv_positive_halves(x[2 * e], x[2 * e + 1]);
+            u[e / 16].step[e / 4 % 4][e % 4] = rounded & positive;
+            remainders[e / 16].step[e / 4 % 4][e % 4] = rest & positive;
         }
     }
 }

@@ -47,8 +47,9 @@ FV_DEVICE void find_spans(const fv_backward_plan &p) {
 FV_DEVICE int64_t cost_of(const fv_backward_plan &p, int item) {
     if (item >= p.items) return 0;
     int start = __ldcg(&p.spans[item].start), end = __ldcg(&p.spans[item].end);
-    if (item < p.query_tiles) return FV_ITEM_OVERHEAD + fv_ceil_div(end - start, FV_DENSE_ROWS);
-    return start < end ? FV_ITEM_OVERHEAD + end - start : 0;
+    if (item < p.query_tiles)
+        return FV_ITEM_OVERHEAD + FV_QUERY_STEP * fv_ceil_div(end - start, FV_DENSE_ROWS);
+    return start < end ? FV_ITEM_OVERHEAD + FV_KEY_STEP * (int64_t)(end - start) : 0;
 }
 
 FV_DEVICE int64_t sum_to_lane(int64_t x) {
@@ -119,7 +120,8 @@ static fv_backward_plan lay_out(const fv_indexer_scores_backward_args *a, const 
     int64_t query_tiles = fv_ceil_div(in.q.shape[0], FV_DENSE_ROWS >> p.shift);
     int64_t key_tiles = fv_ceil_div(in.k.shape[0], FV_DENSE_ROWS);
     p.query_tiles = (int)query_tiles, p.items = (int)(query_tiles + key_tiles);
-    int64_t most_cost = 2 * query_tiles * key_tiles + (int64_t)FV_ITEM_OVERHEAD * p.items;
+    int64_t most_cost =
+        (FV_QUERY_STEP + FV_KEY_STEP) * query_tiles * key_tiles + (int64_t)FV_ITEM_OVERHEAD * p.items;
     p.blocks = (int)fv_min(fv_ceil_div(most_cost, FV_LEAST_SHARE), device->processors);
     p.spans = (fv_range *)fv_arena_take(arena, p.items * (int64_t)sizeof *p.spans);
     p.begins = (int64_t *)fv_arena_take(arena, (p.items + 1) * (int64_t)sizeof *p.begins);

@@ -11,8 +11,10 @@
 #include "rules/ranges.h"
 
 enum {
-    FV_ITEM_OVERHEAD = 2,    /* what an item costs besides its steps, in steps */
-    FV_LEAST_SHARE = 6,      /* below this, adding up the shares costs more than sharing saves */
+    FV_KEY_STEP = 2,         /* the cost of a step where keys are held, in products */
+    FV_QUERY_STEP = 3,       /* and where queries are */
+    FV_ITEM_OVERHEAD = 4,    /* what an item costs besides its steps */
+    FV_LEAST_SHARE = 12,     /* below this, adding up the shares costs more than sharing saves */
     FV_SUMMING_WARPS = 8,    /* in a block; each has 16 rows */
     FV_LEAST_TILE_HEADS = 16 /* so that a warp's rows, and 16 columns, are of one query */
 };

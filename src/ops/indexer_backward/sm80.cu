@@ -3,7 +3,7 @@
  * Warps     8 equal ones with 16 held rows each. The two halves of the block take turns to load.
  * Shared    stages  74 KiB  two tiles, each with its coefficients
  * Barriers  one of the whole block for each tile: it has landed, and all are done with the one before
- * Numerics  f32 sums in a fixed order, of coefficients rounded to 16 bits. */
+ * Numerics  f32 sums in a fixed order, of coefficients rounded to 16 bits, or to two such parts for dq. */
 #include "gpu/tile/warp_product.cuh"
 #include "ops/indexer_backward/gpu.cuh"
 
@@ -41,11 +41,20 @@ indexer_backward_sm80(FV_PARAMS(fv_backward_plan) p) {
             for (int panel = 0; panel < PANELS; panel++)
                 fv_warp_dots<TYPE>(dots, held.panels[panel], rows + panel * FV_DENSE_PANEL_BYTES);
             memcpy(x, dots, sizeof x);
-            fv_fragment u[2];
-            gate<TYPE>(u, x, tile, c.keys_held, p.shift, held.boost);
+            fv_fragment u[2], remainders[2];
+            auto add = [&](const fv_fragment(&part)[2]) {
 #pragma unroll
-            for (int half = 0; half < 2; half++)
-                fv_warp_mix<TYPE>(products, u[half], rows + half * FV_PANEL_BYTES, FV_DENSE_PANEL_BYTES);
+                for (int half = 0; half < 2; half++)
+                    fv_warp_mix<TYPE>(products, part[half], rows + half * FV_PANEL_BYTES,
+                                      FV_DENSE_PANEL_BYTES);
+            };
+            if (c.keys_held) {
+                gate_keys<TYPE>(u, x, tile, p.shift, held.boost);
+            } else {
+                gate_queries<TYPE>(u, remainders, x, tile, p.shift, held.boost);
+                add(remainders);
+            }
+            add(u);
         }
         float sums[64];
         memcpy(sums, products, sizeof sums);

@@ -5,7 +5,7 @@
  * Shared    stages  148 KiB  four tiles, each with its coefficients
  * Barriers  full[s]   8-11 -> 0-7: two arrivals for each thread, for its copies and for its weight
  *           empty[s]  0-7 -> 8-11
- * Numerics  f32 sums in a fixed order, of coefficients rounded to 16 bits. */
+ * Numerics  f32 sums in a fixed order, of coefficients rounded to 16 bits, or to two such parts for dq. */
 #include "gpu/ptx/wgmma.cuh"
 #include "gpu/tile/pipeline.cuh"
 #include "ops/indexer_backward/gpu.cuh"
@@ -52,6 +52,50 @@ FV_DEVICE void run_loads(const fv_backward_plan &p, backward_shared *sh) {
 }
 
 template <int TYPE>
+FV_DEVICE void start_sums(float (&sums)[64], const fv_fragment (&u)[2], uint64_t rows) {
+#pragma unroll
+    for (int k = 0; k < 8; k++)
+        fv_wgmma_from_registers<TYPE, FV_INDEX_DIM, true>(
+            sums, u[k / 4].step[k % 4], fv_descriptor_advance(rows, 16 * k * FV_PANEL_ROW_BYTES), true);
+}
+
+/* Takes the tiles after tile n. Returns the last one's number, and leaves it to be released. */
+template <int TYPE, bool KEYS_HELD>
+FV_DEVICE uint32_t run_steps(const fv_backward_plan &p, backward_shared *sh, uint32_t n, int steps,
+                             const held_rows &held, float (&sums)[64]) {
+#pragma unroll 1
+    for (steps = fv_uniform(steps); steps > 0; steps--) {
+        const stage *tile = await(sh, ++n);
+        uint64_t rows = fv_descriptor(fv_shared_address(tile->rows), FV_DENSE_PANEL_BYTES);
+        float x[64];
+        fv_wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < 8; k++)
+            fv_wgmma_from_registers<TYPE, FV_DENSE_ROWS, false>(
+                x, held.panels[k / 4].step[k % 4],
+                fv_descriptor_advance(rows, k / 4 * FV_DENSE_PANEL_BYTES + k % 4 * 32), k > 0);
+        fv_wgmma_commit();
+        fv_wgmma_wait<0>();
+        fv_wgmma_pin(x);
+        release(sh, n - 1);
+
+        fv_fragment u[2], remainders[2];
+        if constexpr (KEYS_HELD)
+            gate_keys<TYPE>(u, x, tile, p.shift, held.boost);
+        else
+            gate_queries<TYPE>(u, remainders, x, tile, p.shift, held.boost);
+        fv_wgmma_fence();
+        start_sums<TYPE>(sums, u, rows);
+        if constexpr (!KEYS_HELD) start_sums<TYPE>(sums, remainders, rows);
+        fv_wgmma_commit();
+        if constexpr (!KEYS_HELD) fv_wgmma_wait<0>(), fv_wgmma_pin(sums); /* x needs u's registers */
+    }
+    fv_wgmma_wait<0>();
+    fv_wgmma_pin(sums);
+    return n;
+}
+
+template <int TYPE>
 FV_DEVICE void run_sums(const fv_backward_plan &p, backward_shared *sh) {
     share_walk walk = start_walk(p);
     for (uint32_t n = 0, more = walk.next < walk.end; fv_uniform((int)more); n++) {
@@ -61,34 +105,8 @@ FV_DEVICE void run_sums(const fv_backward_plan &p, backward_shared *sh) {
         held_rows held = take_held<TYPE>(p, first, c);
         float sums[64] = {};
         fv_wgmma_pin(sums);
-#pragma unroll 1
-        for (int steps = fv_uniform(c.steps); steps > 0; steps--) {
-            const stage *tile = await(sh, ++n);
-            uint64_t rows = fv_descriptor(fv_shared_address(tile->rows), FV_DENSE_PANEL_BYTES);
-            float x[64];
-            fv_wgmma_fence();
-#pragma unroll
-            for (int k = 0; k < 8; k++)
-                fv_wgmma_from_registers<TYPE, FV_DENSE_ROWS, false>(
-                    x, held.panels[k / 4].step[k % 4],
-                    fv_descriptor_advance(rows, k / 4 * FV_DENSE_PANEL_BYTES + k % 4 * 32), k > 0);
-            fv_wgmma_commit();
-            fv_wgmma_wait<0>();
-            fv_wgmma_pin(x);
-            release(sh, n - 1);
-
-            fv_fragment u[2];
-            gate<TYPE>(u, x, tile, c.keys_held, p.shift, held.boost);
-            fv_wgmma_fence();
-#pragma unroll
-            for (int k = 0; k < 8; k++)
-                fv_wgmma_from_registers<TYPE, FV_INDEX_DIM, true>(
-                    sums, u[k / 4].step[k % 4], fv_descriptor_advance(rows, 16 * k * FV_PANEL_ROW_BYTES),
-                    true);
-            fv_wgmma_commit();
-        }
-        fv_wgmma_wait<0>();
-        fv_wgmma_pin(sums);
+        n = c.keys_held ? run_steps<TYPE, true>(p, sh, n, c.steps, held, sums)
+                        : run_steps<TYPE, false>(p, sh, n, c.steps, held, sums);
         release(sh, n);
         finish_piece<TYPE>(p, c, held, sums);
     }

@@ -26,13 +26,17 @@ static void compare_row(const void *args, int worker, int64_t row) {
     int64_t width = a->scores.shape[1];
     int32_t length = fv_row_length(&a->lengths, row, width), written = fv_gradient_width(a, length);
     fv_row_norms norms = measure_row(a, row, length);
-    double loss = 0;
+    double loss = 0, excess = 0;
+    float *d_scores = written ? (float *)a->d_scores.data + row * width : NULL;
     for (int32_t slot = 0; slot < fv_max(length, written); slot++) {
         fv_loss_slot read = read_slot(a, row, slot, length);
         fv_divergence d = fv_key_divergence(read.score, read.mass, norms);
-        loss += d.loss;
-        if (slot < written) ((float *)a->d_scores.data)[row * width + slot] = d.gradient;
+        loss += d.loss, excess += d.gradient;
+        if (slot < written) d_scores[slot] = d.gradient;
     }
+    for (int32_t slot = 0; slot < written; slot++)
+        d_scores[slot] =
+            fv_balanced_gradient(d_scores[slot], read_slot(a, row, slot, length).mass, norms, (float)excess);
     ((float *)a->loss.data)[row] = (float)loss;
 }
 

@@ -38,6 +38,10 @@ FV_DEVICE row_sums merge_lanes(row_sums s) {
     return {top, fv_lane_sum<32>(s.sum * expf(s.top - top)), fv_lane_sum<32>(s.mass)};
 }
 
+FV_DEVICE fv_divergence merge_lanes(fv_divergence d) {
+    return {fv_lane_sum<32>(d.loss), fv_lane_sum<32>(d.gradient)};
+}
+
 /* Gives lane w of every warp what warp w brought. Lanes beyond the warps get `none`. */
 template <typename Value>
 FV_DEVICE Value share_among_warps(Value *places, Value own, Value none) {
@@ -48,7 +52,7 @@ FV_DEVICE Value share_among_warps(Value *places, Value own, Value none) {
 
 struct loss_shared {
     row_sums sums[32];
-    float losses[32];
+    fv_divergence totals[32];
 };
 
 FV_KERNEL(MOST_THREADS, 1) compare_rows(FV_PARAMS(fv_indexer_loss_args) a) {
@@ -67,20 +71,29 @@ FV_KERNEL(MOST_THREADS, 1) compare_rows(FV_PARAMS(fv_indexer_loss_args) a) {
     sums = merge_lanes(share_among_warps(shared->sums, merge_lanes(sums), none));
     fv_row_norms norms = {fv_per_mass(sums.mass), sums.top, logf(sums.sum)};
 
-    float loss = 0;
-    for (int first = (int)threadIdx.x; first < max(length, written); first += step) {
+    fv_divergence total = {0.0f, 0.0f};
+    for (int first = (int)threadIdx.x; first < length; first += step) {
         if (first >= step) read_batch(batch, &a, first, length);
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            int slot = first + i * (int)blockDim.x;
             fv_divergence d = fv_key_divergence(batch[i].score, batch[i].mass, norms);
-            loss += d.loss;
-            if (slot < written)
-                ((float *)a.d_scores.data)[blockIdx.x * a.scores.shape[1] + slot] = d.gradient;
+            total.loss += d.loss, total.gradient += d.gradient;
         }
     }
-    loss = fv_lane_sum<32>(share_among_warps(shared->losses, fv_lane_sum<32>(loss), 0.0f));
-    if (threadIdx.x == 0) ((float *)a.loss.data)[blockIdx.x] = loss;
+    total = merge_lanes(share_among_warps(shared->totals, merge_lanes(total), {0.0f, 0.0f}));
+    if (threadIdx.x == 0) ((float *)a.loss.data)[blockIdx.x] = total.loss;
+
+    for (int first = (int)threadIdx.x; first < written; first += step) {
+        if (first >= step || length > step) read_batch(batch, &a, first, length);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            int slot = first + i * (int)blockDim.x;
+            float gradient = fv_key_divergence(batch[i].score, batch[i].mass, norms).gradient;
+            if (slot < written)
+                ((float *)a.d_scores.data)[blockIdx.x * a.scores.shape[1] + slot] =
+                    fv_balanced_gradient(gradient, batch[i].mass, norms, total.gradient);
+        }
+    }
 }
 
 FV_KERNEL(MOST_THREADS, 1) add_rows(FV_PARAMS(fv_indexer_loss_args) a) {

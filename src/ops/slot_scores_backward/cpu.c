@@ -25,7 +25,7 @@ typedef struct {
 } backward_job;
 
 typedef struct {
-    fv_tile q, k, d_dots;
+    fv_tile q, k, d_dots, remainders;
     fv_block dots; /* [keys, heads], and then their gradient */
     fv_block dq;
 } scratch;
@@ -41,6 +41,7 @@ static scratch take_scratch(fv_arena *arena, const backward_job *job) {
     s.q = fv_take_tile(arena, job->heads, FV_INDEX_DIM, FV_RIGHT | FV_RIGHT_T);
     s.k = fv_take_tile(arena, TILE_KEYS, FV_INDEX_DIM, FV_LEFT | FV_RIGHT);
     s.d_dots = fv_take_tile(arena, TILE_KEYS, lanes, FV_LEFT | FV_LEFT_T);
+    s.remainders = fv_take_tile(arena, TILE_KEYS, lanes, FV_LEFT_T);
     s.dots = fv_take_block(arena, TILE_KEYS, lanes);
     s.dq = fv_take_block(arena, job->heads, FV_INDEX_DIM);
     return s;
@@ -100,6 +101,11 @@ static void by_query(const void *context, int worker, int64_t i) {
         gemm->multiply(s.dq, s.d_dots.left_t, s.k.right, walk.count, count > 0);
         gemm->multiply(fv_part(record.dk, count, 0, walk.count, FV_INDEX_DIM), s.d_dots.left, s.q.right,
                        job->heads, false);
+        if (gemm->dtype == FV_BFLOAT16) { /* or a mean that the keys share would not cancel in dq */
+            kernels->keep_remainders(dots);
+            gemm->load(&s.remainders, fv_block_rows(dots));
+            gemm->multiply(s.dq, s.remainders.left_t, s.k.right, walk.count, true);
+        }
         memcpy(record.keys + count, walk.keys, (size_t)walk.count * sizeof *walk.keys);
     }
     *record.count = count;

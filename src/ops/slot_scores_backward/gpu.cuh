@@ -6,10 +6,13 @@
  * The adds into dk bind it, and several blocks share a multiprocessor so that one is always adding.
  *
  * Shared    q 16 KiB, reused for dq; keys[2] 32 KiB, reused for dk; u 8 KiB; the list 18 KiB
- * Numerics  u is rounded to 16 bits, after a power of two has brought the block's largest near 2^15. */
+ * Numerics  u is rounded to 16 bits, after a power of two has brought the block's largest near 2^15. For dq
+ *           it has a second part, of what that leaves out. */
 #pragma once
 
 #include "gpu/ptx/sync.cuh"
+#include "gpu/tile/remainder.cuh"
+#include "gpu/tile/warp_product.cuh"
 #include "ops/slot_scores_backward/gpu_adds.cuh"
 
 enum { RESIDENT_BLOCKS = 3 };
@@ -110,17 +113,19 @@ FV_DEVICE void load_keys(const fv_tensor *k, backward_shared *sh, int tile) {
     fv_copy_commit();
 }
 
-/* A warp needs only its own rows of u, which it has in `rounded` and has stored. */
 template <int TYPE, bool HOPPER>
-FV_DEVICE void add_to_dq(float (&dq)[PANELS][32], const fv_fragment &rounded, uint32_t u, uint32_t keys) {
-    fv_begin_products<HOPPER>();
+FV_DEVICE void add_to_dq(float (&dq)[PANELS][32], const float (&u)[32], const fv_fragment &rounded,
+                         uint32_t keys) {
     if constexpr (HOPPER) {
+        fv_wgmma_fence();
         start_dq<TYPE>(dq, rounded, keys);
+        fv_fragment remainders = fv_fragment_remainders<TYPE>(u, rounded);
+        fv_wgmma_fence();
+        start_dq<TYPE>(dq, remainders, keys);
     } else {
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < PANELS; i++)
-            fv_panel_product<TYPE, false, false, true>(dq[i], u, keys + i * FV_PANEL_BYTES, true);
+        fv_warp_mix<TYPE>((float(&)[16][4])dq, rounded, keys, FV_PANEL_BYTES);
+        fv_warp_mix<TYPE>((float(&)[16][4])dq, fv_fragment_remainders<TYPE>(u, rounded), keys,
+                          FV_PANEL_BYTES);
     }
     fv_end_products<HOPPER>();
 #pragma unroll
@@ -153,7 +158,7 @@ FV_DEVICE void run_list(const backward_params *p, backward_shared *sh, int count
         fv_fragment rounded = fv_round_fragment<TYPE>(dots);
         fv_store_band<HOPPER>(sh->u, rounded);
         if constexpr (HOPPER) fv_fence_async_shared();
-        add_to_dq<TYPE, HOPPER>(s->dq, rounded, u, keys);
+        add_to_dq<TYPE, HOPPER>(s->dq, dots, rounded, keys);
         __syncthreads(); /* u is whole, and the keys are done with */
         if (!adds) continue;
 

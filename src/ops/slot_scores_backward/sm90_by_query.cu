@@ -6,7 +6,11 @@
  * Each step waits for the last, so several blocks share a multiprocessor.
  *
  * Shared    q 16 KiB, reused for the weighted q; keys[3] 48 KiB, reused for the bitmap and dq; the list 6 KiB
- * Numerics  u is rounded to 16 bits, after a power of two for each token. */
+ * Numerics  u is rounded to 16 bits, after a power of two for each token. It has a second part, of
+ *           what that leaves out: see gpu/tile/remainder.cuh. */
+#include <float.h>
+
+#include "gpu/ptx/math.cuh"
 #include "ops/slot_scores_backward/sm90_union.cuh"
 #include "ops/slot_scores_backward/sm90_weighted_q.cuh"
 
@@ -20,6 +24,7 @@ struct query_shared {
     };
     list_tile list[LIST_STAGES];
     uint2 positive[2][FV_TILE_ROWS + 4]; /* a gap after every 16 spreads a warp's stores over the banks */
+    alignas(8) uint16_t shortfalls[2][2][FV_TILE_ROWS]; /* for two tiles, and for each half */
     union_state lister;
     uint32_t peaks[4]; /* of the weighted q */
     float weights[FV_TILE_ROWS];
@@ -125,6 +130,30 @@ FV_DEVICE void write_records(const query_shared *sh, key_record *records, uint32
     __stcs((uint4 *)&records[tile * FV_TILE_ROWS + entry], record_words(r));
 }
 
+/* What rounding leaves out of each gradient of a tile, as a share of what it keeps. All heads have the same,
+ * so u's second part takes only a multiplication. */
+template <int TYPE, int TOKENS>
+FV_DEVICE void find_shortfalls(query_shared *sh, uint32_t tile) {
+    uint32_t entry = threadIdx.x % FV_TILE_ROWS;
+    float gradient = sh->list[tile % LIST_STAGES].gradients[listed_token<TOKENS>(own_half())][entry];
+    float kept = fv_unpack<TYPE>(fv_pack<TYPE>(0, gradient)).y;
+    float share = fabsf(kept) >= FLT_MIN ? (gradient - kept) * fv_reciprocal(kept) : 0.0f;
+    sh->shortfalls[tile % 2][own_half()][entry] = (uint16_t)fv_pack<TYPE>(share, 0);
+}
+
+template <int TYPE>
+FV_DEVICE fv_fragment remainders_of(const fv_fragment &u, const uint16_t *shortfalls) {
+    fv_fragment f;
+#pragma unroll
+    for (int run = 0; run < 4; run++) {
+        uint2 four = ((const uint2 *)shortfalls)[4 * run + fv_lane() % 4];
+#pragma unroll
+        for (int e = 0; e < 4; e++)
+            f.step[run][e] = fv_fma_pairs<TYPE>(u.step[run][e], e < 2 ? four.x : four.y, 0);
+    }
+    return f;
+}
+
 /* A thread's share of the group's rows. */
 struct row_state {
     fv_fragment q[PANELS];
@@ -135,6 +164,7 @@ struct row_state {
 template <int TYPE, int TOKENS>
 FV_DEVICE void sweep_tiles(const query_params *p, query_shared *sh, const own_places &own, key_record *list,
                            uint32_t tiles, row_state *s) {
+    if (tiles > 0) find_shortfalls<TYPE, TOKENS>(sh, 0);
 #pragma unroll 1
     for (uint32_t tile = 0; tile < tiles; tile++) {
         uint32_t keys = fv_shared_address(sh->keys[tile % STAGES]);
@@ -150,13 +180,16 @@ FV_DEVICE void sweep_tiles(const query_params *p, query_shared *sh, const own_pl
                 fv_descriptor_advance(fv_descriptor(keys), k / 4 * FV_PANEL_BYTES + k % 4 * 32), k > 0);
         fv_wgmma_commit();
         load_ahead(&p->groups.a.in.k, sh, own, list, coming, tile + AHEAD, tiles);
+        if (tile + 1 < tiles) find_shortfalls<TYPE, TOKENS>(sh, tile + 1);
         fv_wgmma_wait<0>();
         fv_wgmma_pin(dots);
         uint32_t positive = differentiate(
             dots, sh->list[tile % LIST_STAGES].gradients[listed_token<TOKENS>(own_half())], s->d_weights);
         fv_fragment u = fv_round_fragment<TYPE>(dots);
+        fv_fragment remainders = remainders_of<TYPE>(u, sh->shortfalls[tile % 2][own_half()]);
         fv_wgmma_fence();
         start_dq<TYPE>(s->dq, u, keys);
+        start_dq<TYPE>(s->dq, remainders, keys);
         fv_wgmma_commit();
         store_positive((uint8_t *)sh->positive[tile % 2] + own.positive, positive);
         if (tile > 0) write_records<TOKENS>(sh, list, tile - 1);

@@ -9,6 +9,7 @@
 
 #include "gpu/ptx/masks.cuh"
 #include "gpu/ptx/relu.cuh"
+#include "gpu/tile/gate.cuh"
 #include "ops/slot_scores_backward/sm90_guess.cuh"
 
 enum {
@@ -169,12 +170,9 @@ FV_DEVICE float own_score(const float (&dots)[HEADS / 2], const float (&weights)
 FV_DEVICE uint32_t own_positive(const float (&dots)[HEADS / 2]) {
     uint32_t words[2] = {};
 #pragma unroll
-    for (int e = 0; e < 8; e++) {
-        uint32_t leading =
-            __byte_perm(__float_as_uint(dots[2 * e]), __float_as_uint(dots[2 * e + 1]), 0x7632);
-        words[e % 2] |= __hgt2_mask(fv_pair<FV_BFLOAT16>(leading), fv_pair<FV_BFLOAT16>(0)) &
-                        0x10001u << (e / 4 * 8 + e / 2 % 2);
-    }
+    for (int e = 0; e < 8; e++)
+        words[e % 2] |= fv_positive_halves(dots[2 * e], dots[2 * e + 1]) & 0x10001u
+                                                                               << (e / 4 * 8 + e / 2 % 2);
     bool odd = fv_lane() % 2;
     uint32_t shift = fv_lane() % 4 * 2, word = (odd ? words[1] : words[0]) << shift;
     word |= __shfl_xor_sync(~0u, (odd ? words[0] : words[1]) << shift, 1);
