@@ -10,6 +10,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would keep the group alive, whose threads can abort the exit
 from torch import Tensor, nn
 
 from foveal import Indexer, parallel
@@ -83,6 +84,28 @@ class Model(nn.Module):
         return torch.stack([task, torch.stack(losses).sum()])
 
 
+def train(options: argparse.Namespace) -> None:
+    torch.manual_seed(0)  # every rank draws the same weights and the same packs
+    model = Model().to(options.device)
+    replicated = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for step in range(options.steps):
+        cuts = torch.randint(options.tokens, (3,)).sort().values.tolist()
+        text = (torch.arange(options.tokens + 1) + torch.randint(VOCABULARY, ())).to(
+            options.device
+        ) % VOCABULARY
+        split = parallel.Split([0, *cuts, options.tokens], options.mode, device=options.device)
+        with torch.autocast(options.device, torch.bfloat16, enabled=options.device == "cuda"):
+            losses = replicated(text[:-1], text[1:], split)
+        (losses.sum() * dist.get_world_size()).backward()  # the shares add up, but the wrapper averages
+        optimizer.step()
+        optimizer.zero_grad()
+        totals = losses.detach()
+        dist.all_reduce(totals)
+        if dist.get_rank() == 0:
+            print(f"step {step:3}  loss {totals[0]:.4f}  indexer loss {totals[1]:.4f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -96,26 +119,7 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
-
-    torch.manual_seed(0)  # every rank draws the same weights and the same packs
-    model = Model().to(options.device)
-    replicated = nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    for step in range(options.steps):
-        cuts = torch.randint(options.tokens, (3,)).sort().values.tolist()
-        text = (torch.arange(options.tokens + 1) + torch.randint(VOCABULARY, ())).to(
-            options.device
-        ) % VOCABULARY
-        split = parallel.Split([0, *cuts, options.tokens], options.mode, device=options.device)
-        with torch.autocast(options.device, torch.bfloat16, enabled=on_gpu):
-            losses = replicated(text[:-1], text[1:], split)
-        (losses.sum() * dist.get_world_size()).backward()  # the shares add up, but the wrapper averages
-        optimizer.step()
-        optimizer.zero_grad()
-        totals = losses.detach()
-        dist.all_reduce(totals)
-        if dist.get_rank() == 0:
-            print(f"step {step:3}  loss {totals[0]:.4f}  indexer loss {totals[1]:.4f}")
+    train(options)
     dist.destroy_process_group()
 
 
