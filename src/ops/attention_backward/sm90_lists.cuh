@@ -37,8 +37,8 @@ FV_DEVICE bool joins(const uint32_t *places, int at) {
 /* The bands of the entry that starts at this place. */
 FV_DEVICE uint32_t bands_at(const uint32_t *places, int count, int at, int tokens) {
     uint32_t bands = BANDS / tokens, bits = 0;
-    do bits |= ((1u << bands) - 1) << places[at] % (1 << MEMBER_BITS) * bands;
-    while (++at < count && joins(places, at));
+    do bits |= ((1u << bands) - 1) << places[at++] % (1 << MEMBER_BITS) * bands;
+    while (at < count && joins(places, at));
     return bits;
 }
 

@@ -58,8 +58,9 @@ FV_DEVICE int32_t shared_tiles_of(int32_t common, int32_t most_keys) {
 
 /* Where the n-th entry of some tiles goes, when they are spread evenly among others. */
 FV_DEVICE int32_t spread(int32_t n, int32_t tiles, int32_t others, bool wins_ties) {
+    int32_t tile = n / FV_TILE_ROWS;
     /* The half keeps the quotient clear of whole numbers. */
-    float twice = (float)((2 * (n / FV_TILE_ROWS) + 1) * others + tiles - wins_ties) + 0.5f;
+    float twice = (float)((2 * tile + 1) * others + tiles - wins_ties) + 0.5f;
     return n + (int32_t)__fdividef(twice, (float)(2 * tiles)) * FV_TILE_ROWS;
 }
 
