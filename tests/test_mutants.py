@@ -25,14 +25,14 @@ class Mutant(NamedTuple):
 
 MUTANTS = {
     "sm90_dropped_wait": Mutant(
-        "src/ops/attention_forward/sm90.cu",
+        "src/ops/attention_forward/sm90_scores.cuh",
         r"fv_wgmma_wait<0>\(\);",
         "",
         "test_attention.py::test_head_counts[emulated_sm90_on_sm90-32-576]",
         "emulator: .*in flight|out is (off|not finite)",
     ),
     "sm90_head_offset_right_only_at_64": Mutant(
-        "src/ops/attention_forward/sm90.cu",
+        "src/ops/attention_forward/sm90_scores.cuh",
         r"to->stride\[0\]",
         "64",
         "test_attention.py::test_head_counts[emulated_sm90_on_sm90-32-576]",
@@ -60,7 +60,7 @@ MUTANTS = {
         "dq is (off|not finite)",
     ),
     "sm90_row_of_no_tiles": Mutant(
-        "src/ops/attention_forward/sm90.cu",
+        "src/ops/attention_forward/sm90_loads.cuh",
         r"walk = fv_walk_start\([^;]*;",
         r"\g<0> if (!walk.live) return;",
         "test_attention.py::test_empty_rows_among_others[emulated_sm90_on_sm90-16-576]",
