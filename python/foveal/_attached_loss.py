@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ._attention import _INPUTS as _ATTENTION_INPUTS
 from ._attention import Inputs, attend_for_loss
-from ._loss import IndexerLossGradients, loss_and_gradients
+from ._final_gradients import final_gradients
+from ._loss import loss_and_gradients
 from ._registry import bare_apply, composite, lowered, lowered_keys
 from ._shortcut import intercepted
 
@@ -45,7 +46,7 @@ class TargetLink(torch.autograd.Function):
             collectives = torch.ops._c10d_functional
             mass = collectives.wait_tensor(collectives.all_reduce(mass, "sum", group))
         arguments = (*ctx.saved_tensors, scale, mass, (coefficient / rows).expand(mass.shape[0]))
-        losses, *gradients = IndexerLossGradients.of(loss_and_gradients, arguments)
+        losses, *gradients = final_gradients("indexer_loss", loss_and_gradients, arguments)
         return None, losses.sum() / rows if ctx.needs_input_grad[1] else None, *gradients, None, None
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _C
+from ._final_gradients import FinalGradients
 from ._registry import (
     Run,
     bare_apply,
@@ -127,18 +128,6 @@ def _mass(run: Run, *arguments: Any) -> Tensor:
     return mass
 
 
-class AttentionGradients(torch.autograd.Function):
-    """Makes a second derivative an error. `once_differentiable` lets it be zero when dout is a constant."""
-
-    @staticmethod
-    def forward(_ctx: Any, backward: Callable[..., Any], *arguments: object) -> Any:
-        return backward(*arguments)
-
-    @staticmethod
-    def backward(_ctx: Any, *_gradients: Tensor) -> NoReturn:
-        raise RuntimeError("foveal.sparse_attention has no second derivative")
-
-
 class SparseAttention(torch.autograd.Function):
     """Autograd spends time on each tensor that it sees, so those with no gradient go in and out in tuples.
 
@@ -172,7 +161,7 @@ class SparseAttention(torch.autograd.Function):
                 return None, None, None, None, None, _mass(*inputs, lse)
             backward = _backward_with_mass
         if torch.is_grad_enabled():  # as under create_graph=True
-            backward = partial(AttentionGradients.apply, backward)
+            backward = partial(FinalGradients.apply, "sparse_attention", backward)
         dq, dkv, d_sink, d_window_kv, *mass = backward(*inputs, out, lse, dout, scratch_limit)
         # Autograd gives d_sink the sink's type.
         return (

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from . import _C, _native
 from ._attention import slots_shape
+from ._final_gradients import final_gradients
 from ._registry import (
-    Operator,
     Run,
     bare_apply,
     composite,
@@ -90,23 +90,6 @@ def loss_and_gradients(run: Run, q: Tensor, k: Tensor, weights: Tensor, *others:
     return loss, *gradients
 
 
-class IndexerLossGradients(torch.autograd.Function):
-    """Makes a second derivative an error."""
-
-    @classmethod
-    def of(cls, backward: Operator, arguments: tuple[object, ...]) -> Any:
-        """Gradients are enabled in a backward under create_graph=True."""
-        return cls.apply(backward, *arguments) if torch.is_grad_enabled() else backward(*arguments)
-
-    @staticmethod
-    def forward(_ctx: Any, backward: Operator, *arguments: object) -> Any:
-        return backward(*arguments)
-
-    @staticmethod
-    def backward(_ctx: Any, *_gradients: Tensor) -> NoReturn:
-        raise RuntimeError("foveal.indexer_loss has no second derivative")
-
-
 class IndexerLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, per_row: bool, *arguments: Any) -> Tensor:
@@ -124,7 +107,7 @@ class IndexerLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, d_scores = ctx.saved_tensors
         arguments = (*tensors, ctx.scale, d_scores, d_loss.expand(d_scores.shape[0]))
-        gradients = IndexerLossGradients.of(_backward, arguments)
+        gradients = final_gradients("indexer_loss", _backward, arguments)
         return None, *gradients, None, None, None, None, None
 
 
