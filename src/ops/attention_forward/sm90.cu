@@ -38,7 +38,7 @@ attention_forward_sm90(FV_PARAMS(forward_params) p) {
     int group = fv_uniform((int)(threadIdx.x / FV_WARPGROUP));
     if (group == 0) {
         fv_registers_release<32>();
-        run_loads<D, COLUMNS>(&p, sh);
+        run_loads<D, EXTRA, COLUMNS>(&p, sh);
     } else if (group <= STAGES) {
         fv_registers_release<64>();
         run_scores<TYPE, D, EXTRA>(&p.a, &p.rings, sh, group - 1);

@@ -39,7 +39,7 @@ FV_DEVICE int32_t send_tile(const forward_params *p, forward_shared *sh, fv_tile
     return next;
 }
 
-template <int D, int COLUMNS>
+template <int D, int EXTRA, int COLUMNS>
 FV_DEVICE void run_loads(const forward_params *p, forward_shared *sh) {
     const fv_attention_inputs *in = &p->a.in;
     uint32_t tiles = 0;
@@ -50,7 +50,7 @@ FV_DEVICE void run_loads(const forward_params *p, forward_shared *sh) {
         int32_t token = block_at(&p->a, index).token;
         int2 live = p->live ? __ldg(&p->live[token]) : make_int2(0, (int)in->indices.shape[1]);
         fv_tile_walk walk = fv_walk_start(in, token, {live.x, live.y});
-        fv_await_wave(&p->queue, index, p->wave_polls);
+        fv_await_wave<EXTRA == MASS>(&p->queue, index, p->wave_polls);
         /* A stage falls free before q does, so q follows the first tile. */
         next = send_tile<D, COLUMNS>(p, sh, &walk, tiles++, {index, 2 * blocks});
         fv_pipe_reserve(&sh->heads, blocks);

@@ -7,8 +7,6 @@
 
 #include "gpu/tile/key_stage.cuh"
 
-enum { WAVES_BETWEEN_WAITS = 4 };
-
 /* How often a block may look, for about a tenth of a row's time. Two blocks of one token stay in step alone.
  */
 static inline int32_t fv_wave_polls(const fv_attention_inputs *in, const fv_device *device) {
@@ -17,8 +15,13 @@ static inline int32_t fv_wave_polls(const fv_attention_inputs *in, const fv_devi
     return gains ? (int32_t)fv_min(in->indices.shape[1] / (4 * FV_TILE_ROWS), 8) : 0;
 }
 
+/* With the mass, its rings pass through L2 too and the blocks drift faster. They then wait in every wave, and
+ * for twice as long. */
+template <bool WITH_MASS>
 FV_DEVICE void fv_await_wave(const fv_block_queue *queue, int32_t index, int32_t polls) {
+    constexpr int WAVES_BETWEEN_WAITS = WITH_MASS ? 1 : 4;
     if (!polls) return;
+    if (WITH_MASS) polls *= 2;
     int32_t wave = index / queue->first, due = wave * queue->first - queue->first / 20;
     if (wave == 0 || wave % WAVES_BETWEEN_WAITS) return;
 #pragma unroll 1
