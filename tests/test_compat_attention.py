@@ -129,6 +129,16 @@ def test_autograd_and_its_target(backend):
     )
 
 
+def test_autograd_has_no_second_derivative(backend):
+    case = ragged_case(backend)
+    q = case.q.detach().requires_grad_()
+    out = DSA.sparse_attention(q, case.kv, case.indices, case.sink, topk_length=case.lengths)["out"]
+    (dq,) = torch.autograd.grad(out, q, case.dout, create_graph=True)
+    assert_attention({"dq": dq.detach()}, case)
+    with pytest.raises(RuntimeError, match=r"DSA\.sparse_attention has no second derivative"):
+        dq.sum().backward()
+
+
 @pytest.mark.parametrize("rank", [0, 2])
 def test_aligned_hca_backward(backend, rank):
     tokens, ranks = 256, 3

@@ -255,6 +255,13 @@ def test_bad_arguments_are_named(change, message):
         foveal.compress(**(good | change), overlap=True)
 
 
+def test_a_second_derivative_is_an_error():
+    values, bias = torch.randn(8, 16, requires_grad=True), torch.zeros(4, 16)
+    (gradient,) = torch.autograd.grad(foveal.compress(values, values, bias).sum(), values, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"foveal\.compress has no second derivative"):
+        gradient.sum().backward()
+
+
 def test_function_transforms_are_refused_by_name():
     values, bias = torch.zeros(8, 16), torch.zeros(4, 16)
     with pytest.raises(NotImplementedError, match=r"foveal\.compress does not support torch\.func"):

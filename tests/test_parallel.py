@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import accumulate, product
 from pathlib import Path
@@ -144,12 +145,20 @@ def check_work_overlaps_both_trips():
     assert events == ["kv's gradient left", "q's work", "kv's gradient came"]
 
 
-def check_the_indexers_gradient_leaves_before_the_attentions_backward():
-    split, events = parallel.Split([0, 16]), []
+@contextmanager
+def small_layer_with_watched_gradients():
+    """A split, the layer's five inputs, and a mock of the call that sends a gradient back."""
+    split = parallel.Split([0, 16])
     shapes = [(1, 16), (16,), (1, 128), (128,), (1,)]
-    q, kv, *tensors = (torch.randn(len(split.ids), *shape, requires_grad=True) for shape in shapes)
+    inputs = [torch.randn(len(split.ids), *shape, requires_grad=True) for shape in shapes]
     route = split.tokens.gather
     with mock.patch.object(route, "send_back", wraps=route.send_back) as send_back:
+        yield split, inputs, send_back
+
+
+def check_the_indexers_gradient_leaves_before_the_attentions_backward():
+    events = []
+    with small_layer_with_watched_gradients() as (split, (q, kv, *tensors), send_back):
         out, loss, _ = parallel.dsa_attention(split, q, kv, foveal.Indexer(*tensors, TOPK))
         q.register_hook(lambda _: events.extend(call.args[0].shape for call in send_back.call_args_list))
         (out.sum() + loss).backward()
@@ -193,11 +202,8 @@ def check_a_coefficient_with_shared_heads(compiled):
 
 
 def check_kvs_gradient_leaves_before_the_loss_is_made():
-    split, events = parallel.Split([0, 16]), []
-    shapes = [(1, 16), (16,), (1, 128), (128,), (1,)]
-    q, kv, *tensors = (torch.randn(len(split.ids), *shape, requires_grad=True) for shape in shapes)
-    route = split.tokens.gather
-    with mock.patch.object(route, "send_back", wraps=route.send_back) as send_back:
+    events = []
+    with small_layer_with_watched_gradients() as (split, (q, kv, *tensors), send_back):
         out = parallel.dsa_attention(split, q, kv, foveal.Indexer(*tensors, TOPK, coefficient=1)).out
         with mock.patch.object(
             _attached_loss, "loss_and_gradients", wraps=_attached_loss.loss_and_gradients

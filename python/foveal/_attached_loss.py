@@ -5,6 +5,7 @@ differentiates. So the loss's value is the coefficient's gradient. The coefficie
 saved, since the Megatron integration fills in its `data` only in the backward.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ._attention import _INPUTS as _ATTENTION_INPUTS
 from ._attention import Inputs, attend_for_loss
 from ._final_gradients import final_gradients
 from ._loss import loss_and_gradients
-from ._registry import bare_apply, composite, lowered, lowered_keys
+from ._registry import bare_apply, composite, lowered, lowered_keys, refuse_transforms
 from ._shortcut import intercepted
 
 
@@ -63,11 +64,7 @@ class AttachedValue(torch.autograd.Function):
 
 
 _link, _attach = bare_apply(TargetLink), bare_apply(AttachedValue)
-
-
-def _refuse_transforms() -> None:
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError("an indexer with a coefficient does not support torch.func's transforms")
+_refuse_transforms = partial(refuse_transforms, "an indexer with a coefficient", takes_vmap=False)
 
 
 def _attend(q: Tensor, k: Tensor, weights: Tensor, coefficient: Tensor, *others: Any) -> Tensor:

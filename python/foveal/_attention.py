@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _C
-from ._final_gradients import FinalGradients
+from ._final_gradients import final_gradients
 from ._registry import (
     Run,
     bare_apply,
@@ -19,6 +19,7 @@ from ._registry import (
     lowered,
     lowered_keys,
     needs_autograd,
+    refuse_transforms,
     require_range,
     rounded,
 )
@@ -160,9 +161,8 @@ class SparseAttention(torch.autograd.Function):
             if not any(needed[:5]):
                 return None, None, None, None, None, _mass(*inputs, lse)
             backward = _backward_with_mass
-        if torch.is_grad_enabled():  # as under create_graph=True
-            backward = partial(FinalGradients.apply, "sparse_attention", backward)
-        dq, dkv, d_sink, d_window_kv, *mass = backward(*inputs, out, lse, dout, scratch_limit)
+        arguments = (*inputs, out, lse, dout, scratch_limit)
+        dq, dkv, d_sink, d_window_kv, *mass = final_gradients("sparse_attention", backward, arguments)
         # Autograd gives d_sink the sink's type.
         return (
             None,
@@ -215,10 +215,7 @@ def _composite(
     *,
     with_mass: bool = False,
 ) -> tuple[Tensor, ...]:
-    if torch._C._are_functorch_transforms_active():  # their wrappers hide that a gradient is needed
-        raise NotImplementedError(
-            "foveal.sparse_attention does not support torch.func's transforms, other than vmap"
-        )
+    refuse_transforms("foveal.sparse_attention")
     dense = (starts, ends, window_kv, window_starts, window_ends, window)
     return _attend(_WATCHED[with_mass], (q, kv, indices, lengths, sink, scale, *dense, d_v), scratch_limit)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _C
+from ._final_gradients import final_gradients
 from ._registry import (
     Run,
     bare_apply,
@@ -13,6 +14,7 @@ from ._registry import (
     empty_like,
     kernel,
     needs_autograd,
+    refuse_transforms,
     require_range,
     require_tensor,
 )
@@ -81,18 +83,6 @@ def _backward(
     return gradients
 
 
-class CompressorGradients(torch.autograd.Function):
-    """Makes a second derivative an error."""
-
-    @staticmethod
-    def forward(_ctx: Any, *arguments: object) -> Any:
-        return _backward(*arguments)
-
-    @staticmethod
-    def backward(_ctx: Any, *_gradients: Tensor) -> NoReturn:
-        raise RuntimeError("foveal.compress has no second derivative")
-
-
 class Compressor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -106,8 +96,8 @@ class Compressor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_entries: Tensor) -> tuple[Tensor | None, ...]:
-        backward = CompressorGradients.apply if torch.is_grad_enabled() else _backward
-        return *backward(*ctx.saved_tensors, *ctx.options, d_entries), *(None,) * 5
+        arguments = (*ctx.saved_tensors, *ctx.options, d_entries)
+        return *final_gradients("compress", _backward, arguments), *(None,) * 5
 
 
 _apply = bare_apply(Compressor)
@@ -116,8 +106,7 @@ _apply = bare_apply(Compressor)
 def _compress(
     values: Tensor, gates: Tensor, bias: Tensor, cu_seqlens: Tensor | None = None, overlap: bool = False
 ) -> Tensor:
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError("foveal.compress does not support torch.func's transforms, other than vmap")
+    refuse_transforms("foveal.compress")
     if values.ndim != 2 and (values.ndim != 3 or cu_seqlens is not None):
         raise ValueError(
             f"values must have shape [T, W], or [B, S, W] without cu_seqlens, got {list(values.shape)}"

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _C
 from ._attention import _INPUT_COUNT, _INPUTS, Inputs, _fields
+from ._final_gradients import final_gradients
 from ._registry import (
     Run,
     bare_apply,
@@ -16,6 +17,7 @@ from ._registry import (
     lowered,
     lowered_keys,
     needs_autograd,
+    refuse_transforms,
     require_range,
     rounded,
 )
@@ -97,19 +99,8 @@ def _forward(run: Run, index_q: Tensor, index_k: Tensor, weights: Tensor, *argum
     return outputs
 
 
-class ScaledGradients(torch.autograd.Function):
-    """Makes a second derivative an error. It takes the inputs so that autograd sees it depend on them."""
-
-    @staticmethod
-    def forward(_ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return _scaled(*tensors)
-
-    @staticmethod
-    def backward(_ctx: Any, *_gradients: Tensor) -> NoReturn:
-        raise RuntimeError("foveal.dense_indexer_loss has no second derivative")
-
-
 def _scaled(factor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Takes the gradients and then the inputs, so that autograd sees the result depend on those."""
     # As a vector the factor makes the product float32. As a scalar a GPU would round it to the gradient's
     # type, and a large loss scale overflows float16.
     return tuple(
@@ -135,19 +126,15 @@ class DenseIndexerLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        # Gradients are enabled here under create_graph=True.
-        scale = ScaledGradients.apply if torch.is_grad_enabled() else _scaled
-        return *scale(d_loss, *ctx.saved_tensors), *[None] * ctx.others
+        gradients = final_gradients("dense_indexer_loss", _scaled, (d_loss, *ctx.saved_tensors))
+        return *gradients, *[None] * ctx.others
 
 
 _apply = bare_apply(DenseIndexerLoss)
 
 
 def _loss(index_q: Tensor, index_k: Tensor, weights: Tensor, *arguments: Any) -> Tensor:
-    if torch._C._are_functorch_transforms_active():  # their wrappers hide that a gradient is needed
-        raise NotImplementedError(
-            "foveal.dense_indexer_loss does not support torch.func's transforms, other than vmap"
-        )
+    refuse_transforms("foveal.dense_indexer_loss")
     inputs = Inputs._make(arguments[:_INPUT_COUNT])
     inputs = inputs._replace(
         q=lowered(inputs.q), kv=lowered_keys(inputs.kv), window_kv=lowered_keys(inputs.window_kv)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class FinalGradients(torch.autograd.Function):
+class _FinalGradients(torch.autograd.Function):
     """Makes a second derivative an error. `once_differentiable` lets it be zero when dout is a constant."""
 
     @staticmethod
@@ -23,5 +23,5 @@ class FinalGradients(torch.autograd.Function):
 def final_gradients(name: str, backward: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
     """Runs the backward of `foveal.<name>`. Gradients are enabled in a backward under create_graph=True."""
     if torch.is_grad_enabled():
-        return FinalGradients.apply(name, backward, *arguments)
+        return _FinalGradients.apply(name, backward, *arguments)
     return backward(*arguments)

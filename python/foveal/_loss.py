@@ -17,6 +17,7 @@ from ._registry import (
     lowered,
     lowered_keys,
     needs_autograd,
+    refuse_transforms,
     rounded,
 )
 from ._selection import rows_of
@@ -125,10 +126,7 @@ def _loss(
     scores: Tensor | None = None,
     per_row: bool = False,
 ) -> Tensor:
-    if torch._C._are_functorch_transforms_active():  # their wrappers hide that a gradient is needed
-        raise NotImplementedError(
-            "foveal.indexer_loss does not support torch.func's transforms, other than vmap"
-        )
+    refuse_transforms("foveal.indexer_loss")
     arguments = (lowered(q), lowered_keys(k), weights, indices, lengths, scale, mass, scores)
     result: Tensor = (
         _apply(per_row, *arguments)

@@ -76,10 +76,17 @@ def needs_autograd(*inputs: Tensor | None) -> bool:
     return forward_ad._current_level >= 0
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Operator:
-    """`function.apply`, for callers that have refused torch.func's transforms.
+def refuse_transforms(subject: str, *, takes_vmap: bool = True) -> None:
+    """The wrappers of torch.func's transforms hide that a gradient is needed."""
+    if torch._C._are_functorch_transforms_active():
+        exception = ", other than vmap" if takes_vmap else ""
+        raise NotImplementedError(f"{subject} does not support torch.func's transforms{exception}")
 
-    Older versions of PyTorch wrap it in microseconds of Python that serve only those.
+
+def bare_apply(function: type[torch.autograd.Function]) -> Operator:
+    """`function.apply`, after `refuse_transforms`.
+
+    Older versions of PyTorch wrap it in microseconds of Python that serve only torch.func.
     """
     apply: Operator = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply

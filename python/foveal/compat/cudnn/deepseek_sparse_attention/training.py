@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._final_gradients import final_gradients
 from ..._attention import default_scale
 from ..._calls import require_shape
 from ..api_base import TupleDict
@@ -14,6 +15,10 @@ from .sparse_attention_backward import sparse_attention_backward_wrapper
 from .sparse_attention_forward import sparse_attention_forward_wrapper
 
 __all__ = ["sparse_attention", "sparse_attention_score_recompute"]
+
+
+def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(sparse_attention_backward_wrapper(*arguments))
 
 
 class _Attention(torch.autograd.Function):
@@ -40,12 +45,9 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, *_statistics: None) -> tuple[Tensor | None, ...]:
         if dout is None:
             return (None,) * 6
-        if torch.is_grad_enabled():
-            raise RuntimeError("DSA.sparse_attention has no second derivative")
         q, kv, out, lse, sink, indices, lengths = ctx.saved_tensors
-        dq, dkv, d_sink = sparse_attention_backward_wrapper(
-            q, kv, out, dout, lse, sink, indices, ctx.scale, lengths
-        )
+        arguments = (q, kv, out, dout, lse, sink, indices, ctx.scale, lengths)
+        dq, dkv, d_sink = final_gradients("compat.cudnn.DSA.sparse_attention", _gradients, arguments)
         return dq, dkv, None if sink is None else d_sink, None, None, None
 
 
