@@ -16,5 +16,8 @@ typedef struct {
 /* Weak, so that the address of a back end that the build leaves out is NULL. */
 #define FV_DECLARE_IMPL(name) extern const fv_impl name __attribute__((weak))
 
+/* The size of workspace that an operator gives to another, for which its own plan has made room. */
+#define FV_PLANNED_BYTES SIZE_MAX
+
 fv_status fv_plan_op(const fv_op *op, const void *args, fv_plan *plan);
 fv_status fv_run_op(const fv_op *op, const void *args, void *work, size_t bytes, void *stream);

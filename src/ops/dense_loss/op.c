@@ -19,15 +19,15 @@ typedef struct {
     const fv_call *call; /* NULL while only the workspace is sized */
     int64_t max_keys, width, chunk_rows, block_rows;
     void *mass, *scores, *lse, *lengths;
-    void *work; /* the pieces' own */
-    size_t work_bytes;
+    void *work;        /* the pieces' own, which comes last */
+    size_t work_bytes; /* the most that those sized so far need */
 } loss_job;
 
 /* Runs a piece, or makes room for it. */
 #define PIECE(name, job, args)                                                                               \
     do {                                                                                                     \
         fv_plan needs = {0};                                                                                 \
-        FV_TRY((job)->call ? name(args, (job)->work, (job)->work_bytes, (job)->call->stream)                 \
+        FV_TRY((job)->call ? name(args, (job)->work, FV_PLANNED_BYTES, (job)->call->stream)                  \
                            : name##_plan(args, &needs));                                                     \
         if (needs.workspace_bytes > (job)->work_bytes) (job)->work_bytes = needs.workspace_bytes;            \
     } while (0)
@@ -159,9 +159,7 @@ static loss_job plan(const void *args, fv_arena *arena) {
     job.scores = fv_arena_take(arena, word * job.chunk_rows * job.width);
     job.lse = fv_arena_take(arena, word * job.block_rows * a->in.q.shape[1]);
     job.lengths = fv_arena_take(arena, word * job.block_rows);
-    /* A piece that refuses its plan refuses to run too, and says why then. */
-    (void)run_blocks(&job);
-    job.work = fv_arena_take(arena, (int64_t)job.work_bytes);
+    job.work = fv_arena_take(arena, 0);
     return job;
 }
 
@@ -169,7 +167,10 @@ static size_t workspace(const void *args, const fv_device *device) {
     (void)device;
     /* The pieces' checks want an aligned address other than NULL, and never read it. */
     fv_arena arena = {(char *)FV_WORK_ALIGNMENT, 0};
-    plan(args, &arena);
+    loss_job job = plan(args, &arena);
+    /* A piece that refuses its plan refuses to run too, and says why then. */
+    (void)run_blocks(&job);
+    fv_arena_take(&arena, (int64_t)job.work_bytes);
     return arena.used;
 }
 

@@ -16,12 +16,11 @@ typedef struct {
     fv_slot_scores_args scores;
     fv_indexer_loss_args loss;
     fv_slot_scores_backward_args gradients;
-    void *work; /* for each in turn */
-    size_t bytes;
 } steps;
 
-/* The scores are the first thing in the workspace, and their gradient takes their place. */
-static steps plan(const fv_indexer_loss_backward_args *a, fv_arena *arena) {
+/* The scores are the first thing in the workspace, and their gradient takes their place. The rest is for
+ * each step in turn. */
+static steps lay_out(const fv_indexer_loss_backward_args *a, fv_arena *arena) {
     const fv_slot_inputs *in = &a->in;
     void *place = fv_arena_take(arena, fv_element_count(&a->mass) * (int64_t)sizeof(float));
     fv_tensor scores = fv_contiguous(place, FV_FLOAT32, a->mass.device, 2, a->mass.shape);
@@ -30,29 +29,31 @@ static steps plan(const fv_indexer_loss_backward_args *a, fv_arena *arena) {
                         .d_scores = scores},
                .gradients = {sizeof s.gradients, *in, scores, a->factors, a->dq, a->dk, a->d_weights,
                              a->deterministic}};
-    /* A step that cannot be planned says why when it is run. */
-    fv_plan plans[3] = {0};
-    (void)fv_slot_scores_plan(&s.scores, &plans[0]);
-    (void)fv_indexer_loss_plan(&s.loss, &plans[1]);
-    (void)fv_slot_scores_backward_plan(&s.gradients, &plans[2]);
-    for (int i = 0; i < 3; i++)
-        if (plans[i].workspace_bytes > s.bytes) s.bytes = plans[i].workspace_bytes;
-    s.work = fv_arena_take(arena, (int64_t)s.bytes);
     return s;
 }
 
 static size_t workspace(const void *args, const fv_device *device) {
     (void)device;
     fv_arena arena = {(char *)FV_WORK_ALIGNMENT, 0}; /* the steps' checks refuse a null tensor */
-    plan(args, &arena);
+    steps s = lay_out(args, &arena);
+    /* A step that cannot be planned says why when it is run. */
+    fv_plan plans[3] = {0};
+    (void)fv_slot_scores_plan(&s.scores, &plans[0]);
+    (void)fv_indexer_loss_plan(&s.loss, &plans[1]);
+    (void)fv_slot_scores_backward_plan(&s.gradients, &plans[2]);
+    int64_t most = 0;
+    for (int i = 0; i < 3; i++) most = fv_max(most, (int64_t)plans[i].workspace_bytes);
+    fv_arena_take(&arena, most);
     return arena.used;
 }
 
 static fv_status run(const void *args, const fv_call *call) {
-    steps s = plan(args, &(fv_arena){call->work, 0});
-    FV_TRY(fv_slot_scores(&s.scores, s.work, s.bytes, call->stream));
-    FV_TRY(fv_indexer_loss(&s.loss, s.work, s.bytes, call->stream));
-    return fv_slot_scores_backward(&s.gradients, s.work, s.bytes, call->stream);
+    fv_arena arena = {call->work, 0};
+    steps s = lay_out(args, &arena);
+    void *work = fv_arena_take(&arena, 0);
+    FV_TRY(fv_slot_scores(&s.scores, work, FV_PLANNED_BYTES, call->stream));
+    FV_TRY(fv_indexer_loss(&s.loss, work, FV_PLANNED_BYTES, call->stream));
+    return fv_slot_scores_backward(&s.gradients, work, FV_PLANNED_BYTES, call->stream);
 }
 
 static const fv_impl in_steps = {FV_BACKEND_CPU | FV_BACKEND_SM80 | FV_BACKEND_SM90, NULL, workspace, run};
