@@ -20,7 +20,8 @@ def run(tool: str) -> bool:
     if tool in ("racecheck", "synccheck"):
         sanitizer += ["--kernel-name-exclude", "kns=add_records"]  # see docs/testing.md
     if tool == "racecheck":
-        # It takes even a minimal hand-over by barrier.arrive for a race.
+        # It takes even a minimal hand-over by barrier.arrive for a race. A kernel that it skips must have
+        # no cluster barrier, or it crashes.
         sanitizer += ["--kernel-name-exclude", "regex=attention_backward_sm90.*Lb1EEv"]
     tests = [sys.executable, "-m", "pytest", "-qx", "-m", "sanitize and gpu", "--bare-buffers", *sys.argv[1:]]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "2"}

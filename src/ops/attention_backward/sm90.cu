@@ -69,7 +69,12 @@ attention_backward_sm90(FV_PARAMS(backward_params) p) {
         for (uint64_t &traded : sh->traded) fv_mbarrier_init(fv_shared_address(&traded), 1);
         fv_pipe_init_threads(&sh->ticket_pipe, 1, 1);
     }
-    fv_cluster_sync();
+    /* Repeatable sums have no partners. racecheck skips their kernel, and crashes at a cluster's barrier in a
+     * kernel that it skips. */
+    if (REPEATABLE)
+        __syncthreads();
+    else
+        fv_cluster_sync();
 
     int group = fv_uniform((int)(threadIdx.x / FV_WARPGROUP));
     if (group == 0) {
