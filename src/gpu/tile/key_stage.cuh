@@ -17,9 +17,9 @@ enum {
     FV_WINDOW_TILE = -1
 };
 
-static inline const char *fv_key_stage_refusal(const fv_attention_inputs *in, const fv_tensor *out) {
-    bool fits = (in->q.shape[2] == 512 || in->q.shape[2] == 576) && out->shape[2] == FV_VALUE_DIM;
-    return fits ? NULL : "needs D 512 or 576, with d_v 512";
+/* Whether the kernels need no padding for this shape. */
+static inline bool fv_fills_key_stage(const fv_attention_inputs *in, const fv_tensor *out) {
+    return (in->q.shape[2] == 512 || in->q.shape[2] == 576) && out->shape[2] == FV_VALUE_DIM;
 }
 
 /* Ticket n is head block first + n, while that is below `end`. With no counter there are no tickets. */

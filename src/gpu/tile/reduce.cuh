@@ -20,8 +20,7 @@ FV_DEVICE float fv_lane_max(float x) {
 /* Adds two pairs of sums in lanes that lie STEP apart. The lower lane gets the first sum, and the upper lane
  * the second. */
 template <int STEP = 1>
-FV_DEVICE float fv_sum_lane_pair(float2 sums) {
-    bool upper = threadIdx.x & STEP;
+FV_DEVICE float fv_sum_lane_pair(float2 sums, bool upper = threadIdx.x & STEP) {
     return (upper ? sums.y : sums.x) + __shfl_xor_sync(~0u, upper ? sums.x : sums.y, STEP);
 }
 

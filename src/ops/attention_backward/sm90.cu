@@ -118,11 +118,9 @@ typedef void (*backward_kernel)(backward_params);
 
 template <int TYPE, bool REPEATABLE>
 static backward_kernel kernel_for_shape(const fv_attention_backward_args *a) {
-    int64_t dim = a->in.q.shape[2];
-    if (a->out.shape[2] != FV_VALUE_DIM || dim % FV_PANEL_COLUMNS)
-        return attention_backward_sm90<TYPE, 576, true, REPEATABLE>;
-    return dim == 512 ? attention_backward_sm90<TYPE, 512, false, REPEATABLE>
-                      : attention_backward_sm90<TYPE, 576, false, REPEATABLE>;
+    if (!fv_fills_key_stage(&a->in, &a->out)) return attention_backward_sm90<TYPE, 576, true, REPEATABLE>;
+    return a->in.q.shape[2] == 512 ? attention_backward_sm90<TYPE, 512, false, REPEATABLE>
+                                   : attention_backward_sm90<TYPE, 576, false, REPEATABLE>;
 }
 
 template <int TYPE>

@@ -19,7 +19,7 @@ FV_DEVICE void add_mass(const backward_params *p, backward_shared *sh, int32_t i
         sums[e % 2] += pair.x + pair.y;
     }
     bool odd = fv_lane() % 2;
-    float sum = (odd ? sums[1] : sums[0]) + __shfl_xor_sync(~0u, odd ? sums[0] : sums[1], 1);
+    float sum = fv_sum_lane_pair(make_float2(sums[0], sums[1]), odd);
     sum += __shfl_xor_sync(~0u, sum, 2);
     /* Dead slots have none. */
     if (first_place != NO_MASS && fv_lane() % 4 < 2 && sum > 0) {

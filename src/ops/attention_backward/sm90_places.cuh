@@ -1,7 +1,7 @@
 /* The keys of a few tokens, sorted in shared memory, and what all lists are made with. See sm90_lists.cuh. */
 #pragma once
 
-#include "gpu/select/team.cuh"
+#include "gpu/select/marks.cuh"
 #include "ops/attention_backward/sm90_state.cuh"
 
 enum { LIST_THREADS = 256, MOST_SORTED = 16384 };
@@ -30,6 +30,8 @@ struct alignas(8) place_marks {
     int32_t before;
 };
 
+typedef int32_t warp_totals[LIST_THREADS / 32]; /* first in shared memory */
+
 struct place_table {
     uint32_t *places;
     place_marks *marks; /* one more follows the last places' */
@@ -38,12 +40,12 @@ struct place_table {
 };
 
 FV_RULE size_t table_bytes(int64_t places, bool with_slots) {
-    return places * (sizeof(uint32_t) + with_slots * sizeof(uint16_t)) +
+    return sizeof(warp_totals) + places * (sizeof(uint32_t) + with_slots * sizeof(uint16_t)) +
            (places / 32 + 1) * sizeof(place_marks);
 }
 
 FV_DEVICE place_table table_in_shared_memory(int members, int stride, bool with_slots) {
-    uint32_t *places = (uint32_t *)fv_shared_memory();
+    uint32_t *places = (uint32_t *)(fv_shared_memory() + sizeof(warp_totals));
     place_marks *marks = (place_marks *)(places + members * stride);
     return {places, marks, with_slots ? (uint16_t *)(marks + members * stride / 32 + 1) : NULL, stride};
 }
@@ -142,14 +144,14 @@ FV_DEVICE void mark_place(const place_table &t, int at, bool marked) {
 
 FV_DEVICE void count_marks(const place_table &t, int count) {
     __syncthreads();
-    int32_t before = 0;
-    for (int first = 0; threadIdx.x < 32 && first <= count / 32; first += 32) {
-        int n = first + fv_lane();
-        if (n == count / 32) t.marks[n].bits = 0;
-        fv_sums sums = fv_warp_sums(n < count / 32 ? __popc(t.marks[n].bits) : 0);
-        if (n <= count / 32) t.marks[n].before = before + (int32_t)sums.before;
-        before += (int32_t)sums.total;
-    }
+    int words = count / 32;
+    int total = fv_number_marks(
+        *(warp_totals *)fv_shared_memory(), (words + LIST_THREADS - 1) / LIST_THREADS, 0,
+        [&](int n) { return n < words ? t.marks[n].bits : 0; },
+        [&](int n, uint32_t before) {
+            if (n < words) t.marks[n].before = (int32_t)before;
+        });
+    if (threadIdx.x == 0) t.marks[words] = {0, total};
     __syncthreads();
 }
 
@@ -157,7 +159,7 @@ FV_DEVICE bool is_marked(const place_table &t, int at) { return t.marks[at >> 5]
 
 FV_DEVICE int32_t marks_before(const place_table &t, int at) {
     place_marks marks = t.marks[at >> 5];
-    return marks.before + __popc(marks.bits & ((1u << (at & 31)) - 1));
+    return marks.before + fv_marks_below(marks.bits, at);
 }
 
 /* Fills a list of this many entries with dead ones. A barrier must come before the live ones. */

@@ -102,7 +102,7 @@ static forward_kernel kernel_for(const forward_params &p) {
     int64_t dim = p.a.in.q.shape[2];
     if (dim <= 256) return instance_for<TYPE, 256, FV_PADDED>(p);
     if (dim <= 384) return instance_for<TYPE, 384, FV_PADDED>(p);
-    if (fv_key_stage_refusal(&p.a.in, &p.a.out))
+    if (!fv_fills_key_stage(&p.a.in, &p.a.out))
         return dim <= 512 ? instance_for<TYPE, 512, FV_PADDED>(p) : instance_for<TYPE, 576, FV_PADDED>(p);
     return dim == 512 ? instance_for<TYPE, 512, FV_EXACT>(p) : instance_for<TYPE, 576, FV_EXACT>(p);
 }

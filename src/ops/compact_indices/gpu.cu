@@ -1,5 +1,5 @@
 /* Compaction of ids on any GPU. A warp takes a row, and a vote gives each live slot its place. */
-#include "gpu/ptx/launch.cuh"
+#include "gpu/select/marks.cuh"
 #include "rules/compact.h"
 
 enum { THREADS = 128, ROWS = THREADS / 32, LOADS_IN_FLIGHT = 8 };
@@ -20,7 +20,7 @@ FV_KERNEL(THREADS, 1) compact_rows(FV_PARAMS(fv_compact_indices_args) args) {
             unsigned live = __ballot_sync(~0u, ids[i] != FV_DEAD);
             int32_t slot = first + 32 * i + lane;
             if (args.keep_slots ? slot < r.length : ids[i] != FV_DEAD)
-                out[args.keep_slots ? slot : count + __popc(live & ((1u << lane) - 1))] = ids[i];
+                out[args.keep_slots ? slot : count + fv_marks_below(live, lane)] = ids[i];
             count += __popc(live);
         }
     }

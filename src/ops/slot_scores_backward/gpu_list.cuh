@@ -6,6 +6,7 @@
  * on the inputs alone. */
 #pragma once
 
+#include "gpu/select/marks.cuh"
 #include "ops/slot_scores_backward/gpu_rows.cuh"
 
 enum { OWN_SLOTS = 4, HALF_SLOTS = OWN_SLOTS * FV_WARPGROUP, WINDOW_SLOTS = 2 * HALF_SLOTS };
@@ -32,7 +33,7 @@ FV_DEVICE int append_slots(key_list *list, int count, const own_slots &own, unsi
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < OWN_SLOTS; i++) {
-        int at = count + __popc(live[i] & ((1u << fv_lane()) - 1));
+        int at = count + fv_marks_below(live[i], fv_lane());
 #pragma unroll
         for (int warp = 0; warp < 4; warp++) {
             count += list->counts[i][warp];

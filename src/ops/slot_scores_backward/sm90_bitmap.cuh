@@ -2,7 +2,7 @@
  * of keys that are marked before it. */
 #pragma once
 
-#include "gpu/select/team.cuh"
+#include "gpu/select/marks.cuh"
 #include "ops/slot_scores_backward/sm90_records.cuh"
 
 /* A thread counts an odd number of neighbouring words, so that a warp's reads fall in different banks. */
@@ -40,37 +40,28 @@ FV_DEVICE uint32_t mark_key(key_bitmap *map, key_window w, int token, uint32_t k
     return atomicOr((uint32_t *)&map->words[bit / 32] + token, mask) & mask;
 }
 
+/* The keys of either token. */
+FV_DEVICE uint32_t marks_of(const key_bitmap *map, int word) {
+    return map->words[word].x | map->words[word].y;
+}
+
 /* Numbers the marked keys from `count` on, and returns the new count. Readers need a barrier after it. */
 FV_DEVICE int count_keys(key_bitmap *map, int32_t (&counts)[4], key_window w, int count) {
-    int first = (int)threadIdx.x * w.own_words, own = 0;
-    const uint2 *words = &map->words[first];
-#pragma unroll 4
-    for (int i = 0; i < w.own_words; i++) own += __popc(words[i].x | words[i].y);
-    fv_sums lanes = fv_warp_sums((uint32_t)own);
-    if (fv_lane() == 0) counts[fv_warp_in_group()] = (int32_t)lanes.total;
-    __syncthreads();
-    uint32_t before = (uint32_t)count + lanes.before;
-#pragma unroll
-    for (int warp = 0; warp < 4; warp++) {
-        count += counts[warp];
-        if (warp < fv_warp_in_group()) before += counts[warp];
-    }
-#pragma unroll 4
-    for (int i = 0; i < w.own_words; i++)
-        map->before[first + i] = (uint16_t)before, before += __popc(words[i].x | words[i].y);
-    return fv_uniform(count);
+    return fv_uniform(fv_number_marks(
+        counts, w.own_words, count, [&](int word) { return marks_of(map, word); },
+        [&](int word, uint32_t before) { map->before[word] = (uint16_t)before; }));
 }
 
 FV_DEVICE int place_of(const key_bitmap *map, uint32_t bit) {
-    uint2 word = map->words[bit / 32];
-    return map->before[bit / 32] + __popc((word.x | word.y) & ((1u << bit % 32) - 1));
+    uint32_t marks = marks_of(map, (int)(bit / 32));
+    return map->before[bit / 32] + fv_marks_below(marks, bit);
 }
 
 /* Calls `visit` with the place of each lane's key. Lanes with the same key take turns. */
 template <typename Visit>
 FV_DEVICE void in_order_of_lanes(const key_bitmap *map, key_window w, uint32_t key, Visit visit) {
     uint32_t bit = bit_of(w, key);
-    int turn = __popc(__match_any_sync(~0u, bit) & ((1u << fv_lane()) - 1));
+    int turn = fv_marks_below(__match_any_sync(~0u, bit), fv_lane());
     for (turn = bit < window_keys(w) ? turn : -1; __any_sync(~0u, turn >= 0); turn--) {
         if (turn == 0) visit(place_of(map, bit));
         __syncwarp();
