@@ -12,6 +12,13 @@ BF16, F32 = torch.bfloat16, torch.float32
 KINDS = ["bfloat16", "nvfp4", "mxfp8"]
 
 
+def check_wgrad_of_activations(lib, counts, m, n):
+    """Both operands have their features contiguous, as in training."""
+    case = Wgrad.of("bfloat16", counts, m, n, spare=70, exact=True)
+    case = Wgrad(case.a.transposed_in_memory(), case.b.transposed_in_memory(), case.ends)
+    assert torch.equal(case.run(lib, BF16), case.reference().to(BF16))
+
+
 @params(
     "name, counts, dtype",
     [("nvfp4", [65, 129, 193], BF16), ("bfloat16", [129, 257], BF16), ("mxfp8", [192, 1], F32)],
@@ -32,7 +39,7 @@ def test_forward_in_tiles_of_every_width(lib, name, counts, dtype):
     "counts, n, k",
     [([65, 0, 257, 1, 113, 790, 600], 136, 72), ([200, 144, 80, 80], 8, 600), ([3] * 33 + [0, 70], 8, 8)],
     [
-        ([16 * i + extra for i in range(17) for extra in (0, 1)], 520, 1096),
+        ([8 * i + extra for i in range(33) for extra in (0, 1)], 520, 1096),
         ([256 * i + extra for i in range(1, 10) for extra in (0, 1)], 264, 136),
         *(([i * 37 % 300 for i in range(experts)], 264, 72) for experts in (256, 257)),
         *(([count], 1160, 200) for count in (1, 130, 300, 1000)),
@@ -54,9 +61,7 @@ def test_a_layers_three_products_in_bfloat16(lib):
     for weights in (tokens.b, tokens.b.transposed_in_memory()):
         case = Tokens(tokens.a, weights, tokens.ends)
         assert torch.equal(case.forward(lib, BF16)["out"], case.forward_reference()["out"].to(BF16))
-    wgrad = Wgrad.of("bfloat16", counts, 72, 136, spare=3, exact=True)
-    wgrad = Wgrad(wgrad.a.transposed_in_memory(), wgrad.b.transposed_in_memory(), wgrad.ends)
-    assert torch.equal(wgrad.run(lib, BF16), wgrad.reference().to(BF16))
+    check_wgrad_of_activations(lib, counts, 72, 136)
 
 
 @params(
@@ -65,10 +70,17 @@ def test_a_layers_three_products_in_bfloat16(lib):
     [([7, 64, 0, 300, *[2] * 200], 264, n) for n in (64, 136, 2312)],
 )
 def test_wgrad_of_activations_stops_at_each_experts_last_token(lib, counts, m, n):
-    """Both operands have their features contiguous, as in training. Most tiles are one stage deep."""
-    case = Wgrad.of("bfloat16", counts, m, n, spare=70, exact=True)
-    case = Wgrad(case.a.transposed_in_memory(), case.b.transposed_in_memory(), case.ends)
-    assert torch.equal(case.run(lib, BF16), case.reference().to(BF16))
+    """Most tiles are one stage deep."""
+    check_wgrad_of_activations(lib, counts, m, n)
+
+
+@params(
+    "counts, m, n",
+    [([3, 3], 24, 8264), ([1025, 2], 8, 2120)],
+    [([1024, 1025, 0, 40], 520, 8456), ([256] * 5, 1160, 1160)],
+)
+def test_wgrad_in_bands_of_either_height(lib, counts, m, n):
+    check_wgrad_of_activations(lib, counts, m, n)
 
 
 @params(
@@ -77,9 +89,7 @@ def test_wgrad_of_activations_stops_at_each_experts_last_token(lib, counts, m, n
     [([34 * i for i in range(20)], 520, 4104), ([1100, 1024, *[256] * 10], 2312, 1032)],
 )
 def test_wgrad_of_few_tokens_keeps_left_stages_from_tile_to_tile(lib, counts, m, n):
-    case = Wgrad.of("bfloat16", counts, m, n, spare=70, exact=True)
-    case = Wgrad(case.a.transposed_in_memory(), case.b.transposed_in_memory(), case.ends)
-    assert torch.equal(case.run(lib, BF16), case.reference().to(BF16))
+    check_wgrad_of_activations(lib, counts, m, n)
 
 
 @params("name", ["nvfp4", "mxfp8"], ["mxfp4"])

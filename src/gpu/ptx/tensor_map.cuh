@@ -13,6 +13,7 @@ struct fv_stack {
     const void *data;
     int64_t matrices, rows, row_bytes;
     int64_t matrix_stride, row_stride; /* in bytes */
+    bool paired; /* a load also brings the other half of each 256 bytes into L2, which suits device memory */
 };
 
 struct fv_stack_place {
@@ -36,7 +37,8 @@ static inline fv_status fv_map_axes(fv_tensor_map *map, int axes, fv_stack s, in
             map, CU_TENSOR_MAP_DATA_TYPE_UINT8, (cuuint32_t)axes, (void *)s.data, shape, strides, tile, steps,
             CU_TENSOR_MAP_INTERLEAVE_NONE,
             tile_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+            s.paired ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
         if (result != CUDA_ERROR_INVALID_CONTEXT || !first) break;
         /* The runtime gives a new thread its context only at the first call that needs one. */
         int device;

@@ -28,7 +28,7 @@ grouped_direct_sm90(FV_PARAMS(direct_params) p) {
     fv_cluster_meet();
     if (warp < 8) {
         fv_registers_acquire<232>();
-        multiply_tiles<KIND>(p, warp / 4);
+        multiply_tiles<KIND>(p, warp);
     } else {
         fv_registers_release<40>();
         if (warp == 8) fetch_tiles<KIND, true>(p);
@@ -60,11 +60,12 @@ static bool is_direct(const fv_product &q) {
 }
 
 static fv_status map_tensors(direct_params *p, const fv_product &q, bool *mapped) {
-    FV_TRY(map_tensor(&p->left_map, mapped, q.left.data, FV_TILE_ROWS, q.wgrad));
+    FV_TRY(map_tensor(&p->left_map, mapped, q.left.data, FV_TILE_ROWS, q.wgrad, true));
     for (int i = 0; *mapped && i < right_map_count(q.wgrad ? WGRAD : FORWARD); i++)
-        FV_TRY(map_tensor(&p->right_maps[i], mapped, q.right.data, FV_TILE_ROWS - i * TOKEN_STEP, q.wgrad));
+        FV_TRY(map_tensor(&p->right_maps[i], mapped, q.right.data, FV_TILE_ROWS - i * TOKEN_STEP, q.wgrad,
+                          !q.wgrad));
     if (!*mapped) return FV_OK;
-    if (q.wgrad) return map_tensor(&p->out_map, mapped, p->out, FV_TILE_ROWS, false);
+    if (q.wgrad) return map_tensor(&p->out_map, mapped, p->out, WARP_ROWS, false);
     /* See out_box. No box has a row before the first. */
     const int64_t pitch = 2 * p->out.shape[1];
     const void *start = (const void *)((uintptr_t)p->out.data - FV_TILE_ROWS * (uintptr_t)pitch);

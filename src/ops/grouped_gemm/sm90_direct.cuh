@@ -9,7 +9,7 @@
  *           10        draws tickets, and works out their tiles
  *           11        zeroes the rows past the last end
  * Shared    ring      stages, each as large as its tile is wide: 128 left rows, then the right ones
- *           stagings  panels of results, for each warpgroup
+ *           stagings  a piece of results for each warpgroup, or for each warp (sm90_direct_store.cuh)
  * Barriers  fetched[s]  8, 9 -> 0-7            stage s has landed
  *           empty[s]    0-7 of both -> 8, 9    both blocks have done with it
  *           wanted      8 -> 10                the tile is near its end; in block 0 only
@@ -30,7 +30,7 @@ enum { MOST_EXPERTS = 256, SLOTS = 8, RING = 16, BUFFER_BYTES = 224 * 1024 };
 static_assert(RING > SLOTS + 2, "a tile would be overwritten while it is in use");
 
 /* Tiles of tokens are at least a panel wide, and grow in these steps. */
-enum { TOKEN_STEP = 16 };
+enum { TOKEN_STEP = 8 };
 
 FV_RULE constexpr int width_step(int kind) { return kind == WGRAD ? (int)FV_TILE_ROWS : (int)TOKEN_STEP; }
 
@@ -58,15 +58,23 @@ struct direct_shared {
     direct_tile tiles[RING];
     int32_t tickets[RING];
     int32_t bounds[MOST_EXPERTS + 1], first_lines[MOST_EXPERTS], lines;
+    bool mixes; /* long tiles with short ones */
 };
 
 static_assert(sizeof(direct_shared) <= 227 * 1024, "too much shared memory");
 
 FV_DEVICE direct_shared *shared() { return (direct_shared *)fv_shared_memory(); }
 
-/* A warpgroup's panels of staging. The other products store little, and gain more from a longer ring. */
-FV_RULE constexpr int staged_panels(int kind) { return kind == WGRAD ? 2 : 1; }
-FV_RULE constexpr int ring_bytes(int kind) { return BUFFER_BYTES - 2 * staged_panels(kind) * FV_PANEL_BYTES; }
+/* The panels in a piece of results. Products of tokens store little, and gain more from a longer ring. */
+FV_RULE constexpr int piece_panels(int kind) { return kind == WGRAD ? 2 : 1; }
+FV_RULE constexpr int staging_bytes(int kind) { return 2 * piece_panels(kind) * FV_PANEL_BYTES; }
+FV_RULE constexpr int ring_bytes(int kind) { return BUFFER_BYTES - staging_bytes(kind); }
+
+/* The rows of a weight gradient that one warp holds. */
+enum { WARP_ROWS = 16 };
+
+/* For all warps that multiply. */
+enum { WORKERS_BARRIER = 3 };
 
 FV_RULE constexpr int right_map_count(int kind) { return FV_TILE_ROWS / width_step(kind); }
 

@@ -18,8 +18,8 @@ FV_DEVICE fv_stack_place box_at(const direct_tile &tile, int stage, int row) {
 template <int KIND, bool LEFT, bool SHARED>
 FV_DEVICE void fetch_stage(const direct_params &p, const direct_tile &tile, int stage, uint32_t start,
                            uint32_t barrier) {
-    const uint64_t policy = fv_cache_policy(LEFT && tile.left_once);
-    fv_mbarrier_arrive_expect(barrier, (LEFT ? (int)FV_LEFT_ROWS : tile.width) * FV_PANEL_ROW_BYTES);
+    /* The forward product's even stages bring the odd ones' weights into L2, where they must stay a while. */
+    const uint64_t policy = fv_cache_policy(LEFT && tile.left_once && (KIND == DGRAD || stage % 2));
 #pragma unroll
     for (int panel = 0; panel < (LEFT ? 2 : 4); panel += SHARED ? (int)CLUSTER : 1) {
         const int row = (panel + (SHARED ? cluster_rank() : 0)) * FV_TILE_ROWS;
@@ -38,31 +38,29 @@ FV_DEVICE void fetch_stage(const direct_params &p, const direct_tile &tile, int 
     }
 }
 
-/* The stages that are in use, numbered from `oldest` to before `next`. Their places count bytes through all
- * laps of the ring, and may wrap. */
+/* Places count bytes through all laps of the ring, and may wrap. */
 struct ring_use {
-    uint32_t oldest, next;
-    uint32_t lap, oldest_place;
-    uint32_t place; /* in lane l, of the stage in slot l */
+    uint32_t next;  /* stage, of all tiles */
+    uint32_t lap;   /* the place where it starts */
     int offset;     /* in this lap, of the next stage */
+    uint32_t place; /* in lane l, of stage next - 1 - l */
 };
 
-FV_DEVICE void await_oldest(ring_use *r) {
-    await(&shared()->empty[r->oldest % SLOTS], r->oldest / SLOTS & 1);
-    r->oldest_place = __shfl_sync(~0u, r->place, (int)(++r->oldest % SLOTS));
-}
+/* Stages are freed in order. Those before the first count as freed. */
+FV_DEVICE void await_free(uint32_t stage) { await(&shared()->empty[stage % SLOTS], stage / SLOTS & 1); }
 
-/* Waits for the stages that lie in the next one's way, and gives its offset. */
+/* Moves `offset` to the next stage's end, and gives the last stage that is in its way. */
 template <int KIND>
-FV_DEVICE int make_room(ring_use *r, int bytes) {
+FV_DEVICE uint32_t take_place(ring_use *r, int bytes) {
     if (wraps(KIND, r->offset, bytes)) r->offset = 0, r->lap += ring_bytes(KIND);
-    if (fv_lane() == (int)(r->next % SLOTS)) r->place = r->lap + r->offset;
-    r->offset += bytes;
-    const auto overlaps = [&] { return r->lap + r->offset - r->oldest_place > (uint32_t)ring_bytes(KIND); };
-    while (r->oldest != r->next && (overlaps() || r->next - r->oldest == SLOTS - 1)) await_oldest(r);
-    return r->offset - bytes;
+    const uint32_t start = r->lap + r->offset;
+    const uint32_t in_way = __ballot_sync(~0u, start + bytes - r->place > (uint32_t)ring_bytes(KIND));
+    const uint32_t earlier = __shfl_up_sync(~0u, r->place, 1);
+    r->place = fv_lane() ? earlier : start, r->offset += bytes;
+    return r->next - (uint32_t)__ffs((int)(in_way | 1u << (SLOTS - 2)));
 }
 
+/* A stage's copies are ready to go before its place is free, since the ring is short. */
 template <int KIND, bool LEFT, bool SHARED>
 FV_DEVICE void fetch_tile(const direct_params &p, const direct_tile &tile, ring_use *ring) {
     direct_shared *s = shared();
@@ -70,11 +68,16 @@ FV_DEVICE void fetch_tile(const direct_params &p, const direct_tile &tile, ring_
 #pragma unroll 1
     for (int stage = 0; stage < stages; stage++, ring->next++) {
         if (LEFT && stage == draw && cluster_rank() == 0 && fv_lane() == 0) fv_arrive(&s->wanted);
+        const int bytes = stage_bytes(tile.width);
+        const uint32_t in_way = take_place<KIND>(ring, bytes),
+                       barrier = fv_shared_address(&s->fetched[ring->next % SLOTS]);
+        if (fv_lane() == 0)
+            fv_mbarrier_arrive_expect(barrier, (LEFT ? (int)FV_LEFT_ROWS : tile.width) * FV_PANEL_ROW_BYTES);
         __syncwarp();
-        const int offset = make_room<KIND>(ring, stage_bytes(tile.width));
+        await_free(in_way);
         if (fv_elect())
-            fetch_stage<KIND, LEFT, SHARED>(p, tile, stage, fv_shared_address(s->buffer) + offset,
-                                            fv_shared_address(&s->fetched[ring->next % SLOTS]));
+            fetch_stage<KIND, LEFT, SHARED>(p, tile, stage,
+                                            fv_shared_address(s->buffer) + ring->offset - bytes, barrier);
     }
 }
 
@@ -91,6 +94,5 @@ FV_DEVICE void fetch_tiles(const direct_params &p) {
             fetch_tile<KIND, LEFT, false>(p, tile, &ring);
     }
     /* The block may not end while the other can still reach into it. */
-#pragma unroll 1
-    while (LEFT && ring.oldest != ring.next) await_oldest(&ring);
+    await_free(ring.next - 1);
 }

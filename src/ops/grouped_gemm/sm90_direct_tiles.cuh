@@ -28,8 +28,6 @@ struct expert_key {
     }
 };
 
-enum { LISTING_BARRIER = 3 };
-
 /* For the warps that multiply, of which each has 32 experts. */
 template <int KIND>
 FV_DEVICE void list_experts(const direct_params &p, int warp) {
@@ -45,17 +43,23 @@ FV_DEVICE void list_experts(const direct_params &p, int warp) {
     const expert_key<KIND> key = expert_key<KIND>::of(span.count);
     keys[own] = key;
     s->bounds[own + 1] = span.begin + span.count;
-    fv_barrier_sync(LISTING_BARRIER, 32 * (int)parts_of(experts, 32));
+    fv_barrier_sync(WORKERS_BARRIER, 32 * (int)parts_of(experts, 32));
 
-    uint32_t before = 0, all = 0;
+    uint32_t before = 0, all = 0, largest = 0;
 #pragma unroll 4
     for (int other = 0; other < experts; other++) {
         const uint32_t lines = keys[other].lines(p);
-        all += lines;
+        all += lines, largest = max(largest, keys[other].bits);
         if (keys[other].bits + (other < own) > key.bits) before += lines;
     }
     s->first_lines[own] = (int32_t)before;
-    if (own == 0) s->bounds[0] = 0, s->lines = (int32_t)all;
+    if (own) return;
+    s->bounds[0] = 0, s->lines = (int32_t)all;
+    /* With few tokens an expert, long tiles wait for the tensor cores and short ones for memory. A weight
+     * gradient's are all alike if its largest expert is near the mean. */
+    const uint32_t tokens = (uint32_t)s->bounds[experts];
+    s->mixes = tokens <= (uint32_t)experts * FV_SHALLOW_DEPTH &&
+               (KIND != WGRAD || 4 * largest * experts > 5 * tokens);
 }
 
 FV_DEVICE int32_t tokens_of(int expert) { return shared()->bounds[expert + 1] - shared()->bounds[expert]; }
@@ -64,18 +68,16 @@ FV_DEVICE int32_t last_end(const direct_params &p) { return shared()->bounds[p.e
 
 enum { FEW_ROUNDS = 4 };
 
-/* With few tokens an expert, long tiles wait for the tensor cores and short ones for memory, so lines come
- * from both ends of the list. A product of tokens has few tiles, and keeps the shortest for its last round,
- * or for half of it. */
+/* Lines that are mixed come from both ends of the list. A product of tokens has few tiles, and keeps the
+ * shortest for its last round, or for half of it. */
 template <int KIND>
-FV_DEVICE int line_of_turn(const direct_params &p, int turn, uint32_t across) {
+FV_DEVICE int line_of_turn(int turn, uint32_t across) {
     const int lines = shared()->lines, clusters = cluster_count();
     const int late = KIND == WGRAD                                 ? 0
                      : lines * (int)across > FEW_ROUNDS * clusters ? clusters / 2
                                                                    : clusters;
     const int mixed = lines - (int)parts_of(late, across);
-    return fv_place_of_turn(last_end(p) <= (int)p.ends.shape[0] * FV_SHALLOW_DEPTH && turn < mixed, turn,
-                            mixed);
+    return fv_place_of_turn(shared()->mixes && turn < mixed, turn, mixed);
 }
 
 template <int KIND>
@@ -101,6 +103,12 @@ FV_DEVICE right_part even_part(right_part whole, uint32_t step, uint32_t count, 
     return {whole.first + skipped, min(whole.rows - skipped, (int32_t)(step * (each + (index < longer))))};
 }
 
+/* A weight gradient is written faster in long runs of its rows, so its bands are as tall as L2 allows. */
+template <int KIND>
+FV_DEVICE uint32_t tallest_band(int32_t depth) {
+    return KIND == WGRAD && depth <= 2 * FV_SHALLOW_DEPTH ? 4 * FV_TALLEST_BAND : FV_TALLEST_BAND;
+}
+
 /* For a whole warp. */
 template <int KIND>
 FV_DEVICE direct_tile tile_at(const direct_params &p, int ticket) {
@@ -112,19 +120,20 @@ FV_DEVICE direct_tile tile_at(const direct_params &p, int ticket) {
     tile.depth = -1;
     if (ticket >= total) return tile;
 
-    const int line = line_of_turn<KIND>(p, (int)(ticket / across), across);
+    const int line = line_of_turn<KIND>((int)(ticket / across), across);
     tile.expert = expert_of_line<KIND>(p, line);
     const int32_t begin = shared()->bounds[tile.expert], tokens = tokens_of(tile.expert);
     tile.begin = KIND == WGRAD ? begin : 0;
     tile.depth = KIND == WGRAD ? tokens : p.depth;
 
-    /* An expert's two tiles of tokens share their weights, which are then read once. */
+    /* Two tiles of tokens share their weights if that leaves these one or two readers. */
     const uint32_t lines = lines_of<KIND>(p, tokens);
-    tile.shares_left = KIND != WGRAD && lines == 2;
+    tile.shares_left = KIND != WGRAD && (lines == 2 || lines == 4);
     const uint32_t rights = lines >> tile.shares_left, lefts = across << tile.shares_left;
     const uint32_t place = (line - shared()->first_lines[tile.expert]) * across + ticket % across;
-    const uint32_t top = place / (FV_TALLEST_BAND * lefts) * FV_TALLEST_BAND, within = place - top * lefts;
-    const uint32_t height = min(rights - top, (uint32_t)FV_TALLEST_BAND), right = top + within % height;
+    const uint32_t band = tallest_band<KIND>(tile.depth), top = place / (band * lefts) * band,
+                   within = place - top * lefts;
+    const uint32_t height = min(rights - top, band), right = top + within % height;
     tile.left_row = (int32_t)(within / height) * (CLUSTER * FV_LEFT_ROWS >> tile.shares_left);
     /* In a single round, nothing has to outlast the weights in L2. */
     tile.left_once = KIND != WGRAD && rights == 1 && total > cluster_count();

@@ -7,6 +7,7 @@ struct fv_stack {
     const void *data;
     int64_t matrices, rows, row_bytes;
     int64_t matrix_stride, row_stride;
+    bool paired;
 };
 
 struct fv_stack_place {
