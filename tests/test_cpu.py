@@ -140,6 +140,37 @@ def test_weight_gradient_over_many_pieces_repeats(cpu, name):
     assert torch.equal(wgrad.run(cpu, torch.bfloat16), got.bfloat16())
 
 
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+@pytest.mark.parametrize("name", ["bfloat16", "mxfp8", "float32"])
+def test_weight_gradient_of_tall_blocks_in_either_major(cpu, name, transposed):
+    """A block has 2048 rows. They stay packed for the short expert, and the long one has no room for that."""
+    counts = [128, 0, 1152] if name == "mxfp8" else [67, 0, 1101]
+    wgrad = Wgrad.of(name, counts, 2075, 536, exact=True)
+    for side in transposed:
+        setattr(wgrad, side, getattr(wgrad, side).transposed_in_memory())
+    torch.set_num_threads(1)
+    assert torch.equal(wgrad.run(cpu), wgrad.reference().float())
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "nvfp4", "mxfp8"])
+def test_tokens_stay_packed_from_one_block_of_columns_to_the_next(cpu, name):
+    tokens = Tokens.of(name, [700, 1, 0, 333], 776, 1056, exact=True)
+    torch.set_num_threads(1)
+    assert torch.equal(tokens.forward(cpu)["out"], tokens.forward_reference()["out"].float())
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("name", ["bfloat16", "nvfp4", "float32"])
+def test_accumulation_keeps_subnormals_and_nans(cpu, name, dtype):
+    wgrad = Wgrad.of(name, [64, 0, 1088], 13, 296, exact=True)
+    scale = {"a_global_scale": torch.tensor([2.0**-133, 1, 1])}
+    before = torch.randn(wgrad.shape).to(dtype)
+    before[0, :5], before[2, 3, 70], before[2, 4, 290] = 2.0**-130, torch.nan, torch.inf
+    got = wgrad.run(cpu, accumulate=True, out=Output(wgrad.shape, dtype, before), **scale)
+    want = wgrad.reference(**scale).float().to(dtype) + before
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
 def _product(cpu, a, b, dtype=torch.float32):
     case = Tokens(a, Operand(b.data[None], b.scales[None]), ends_of([len(a.data)]))
     return case.forward(cpu, dtype)["out"], case.forward_reference()["out"]

@@ -97,27 +97,37 @@ typedef struct {
     uint32_t scales[FV_STRIP_VALUES / 16][FV_STRIP];
 } fv_coded_strip;
 
-/* The product of two matrices with blocked scales, straight from codes that are contiguous along k. */
-enum { FV_CODED_ROW_BYTES = 2048 };
+/* Where a product's results go: they are scaled, rounded to the type, and stored or added. */
+typedef struct {
+    char *data; /* NULL if the sums stay where they are */
+    int64_t row_bytes;
+    int32_t dtype;
+    int columns;
+    float scale;
+    bool accumulate;
+} fv_destination;
 
-/* `to` is aligned, and has FV_CODED_ROW_BYTES for each row, up to a multiple of 32. */
+/* The product of two matrices of experts, packed straight from their codes. Those with scales are contiguous
+ * along k. Those without are bfloat16, and contiguous either way. */
+enum { FV_CODED_ROW_BYTES = 1536 };
+
+/* `to` is aligned, and has fv_packed_bytes. */
 typedef void fv_code_packer(void *to, const fv_scaled_matrix *m, int64_t first, int rows, int64_t k,
                             int depth);
 
-/* Where the caller is about to store a product, or all zeros. */
-typedef struct {
-    const char *data;
-    int64_t row_bytes, column_bytes;
-} fv_destination;
-
 typedef struct {
     fv_code_packer *pack_left, *pack_right;
-    /* product = left[first_row:] * right', as fv_gemm's. Meanwhile it may fetch `next` into the cache. */
+    /* product = left[first_row:] * right', as fv_gemm's. With a destination, `product` is left undefined. */
     void (*multiply)(fv_block product, const void *left, int first_row, const void *right, int depth,
-                     bool add, fv_destination next);
+                     bool add, fv_destination to);
     int depth;      /* a piece has at most this, and starts at a multiple of it */
     int strip_rows; /* likewise for the rows of a product */
+    int row_bytes;  /* of a packed left piece. A right one's are FV_CODED_ROW_BYTES, which no row exceeds */
 } fv_coded_gemm;
+
+static inline int64_t fv_packed_bytes(int rows, int row_bytes) {
+    return (fv_round_up(rows, 32) + 32) * row_bytes;
+}
 
 /* fv_glu of a run of gates and their ups. */
 typedef struct {
@@ -136,7 +146,8 @@ typedef struct {
     const fv_gemm *folding_gemm; /* the same, where every FV_RIGHT_T tile has at most lanes / 2 rows */
     const fv_gemm *split_gemm;   /* optional: for float32 inputs, slower to load but faster to multiply */
     const fv_gemm *bf16_gemm;    /* optional: faster, for inputs that bfloat16 holds exactly */
-    const fv_coded_gemm *fp4_gemm, *fp8_gemm; /* optional: faster than expanding */
+    /* Optional: faster than expanding. The second takes FP8 and bfloat16. */
+    const fv_coded_gemm *fp4_gemm, *band_gemm;
 
     /* Converts `count` numbers, `stride` elements apart. Pads `to` with zeros to a multiple of the lanes. */
     void (*widen)(float *to, const void *from, int32_t dtype, int count, int64_t stride);
@@ -145,6 +156,8 @@ typedef struct {
     /* to += factor * from */
     void (*add_scaled)(float *to, const float *from, float factor, int count);
     float (*dot)(const float *a, const float *b, int count);
+    /* `sums` has whole vectors, which may reach past the destination's columns. */
+    void (*deliver)(fv_destination to, fv_block sums);
     /* Leaves of each number what rounding it to bfloat16 would drop. A product with that, added to the
      * rounded one, keeps the digits of a sum whose terms cancel. */
     void (*keep_remainders)(fv_block numbers);

@@ -94,9 +94,24 @@ static inline __attribute__((always_inline)) void fv_prefetch_ahead(const fv_row
         fv_prefetch(fv_row(rows, i + AHEAD), bytes);
 }
 
+static inline fv_destination fv_destination_at(fv_destination to, int row, int column) {
+    if (!to.data) return to;
+    to.data += row * to.row_bytes + column * fv_dtype_bytes(to.dtype);
+    to.columns -= column;
+    return to;
+}
+
+/* Where some rows of a product are summed. Those that are delivered at once take the same place every time,
+ * in the L1 cache. */
+static inline fv_block fv_row_sums(fv_block product, int row, int most_rows, bool add, fv_destination to) {
+    return fv_part(product, to.data && !add ? 0 : row, 0, (int)fv_min(most_rows, product.rows - row),
+                   product.columns);
+}
+
 /* A few lines between one microkernel and the next arrive while the multipliers are busy. */
-static inline __attribute__((always_inline)) void
-fv_prefetch_destination(fv_destination to, int first_row, int rows, int first_column, int columns) {
-    for (int i = first_row; to.data && i < first_row + rows; i++)
-        fv_prefetch(to.data + i * to.row_bytes + first_column * to.column_bytes, columns * to.column_bytes);
+static inline __attribute__((always_inline)) void fv_prefetch_destination(fv_destination to, int rows,
+                                                                          int column, int columns) {
+    const int64_t bytes = fv_dtype_bytes(to.dtype);
+    for (int i = 0; to.data && i < rows; i++)
+        fv_prefetch(to.data + i * to.row_bytes + column * bytes, columns * bytes);
 }

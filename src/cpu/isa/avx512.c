@@ -57,7 +57,7 @@ const fv_kernels fv_avx512_kernels = {.name = "avx512", .fp4_gemm = &fp4_gemm, V
 const fv_kernels fv_avx512bf16_kernels = {.name = "avx512bf16",
                                           .bf16_gemm = &paired_gemm,
                                           .fp4_gemm = &vnni_fp4_gemm,
-                                          .fp8_gemm = &paired_coded_gemm,
+                                          .band_gemm = &paired_coded_gemm,
                                           .narrow = narrow_in_pairs,
                                           ALL_BUT_NARROW};
 
@@ -68,7 +68,7 @@ const fv_kernels fv_amx_kernels = {.name = "amx",
                                    .bf16_gemm = &amx_gemm,
                                    .split_gemm = &split_gemm,
                                    .fp4_gemm = &amx_coded_gemm,
-                                   .fp8_gemm = &amx_coded_gemm,
+                                   .band_gemm = &amx_coded_gemm,
                                    VECTOR_KERNELS};
 #endif
 #endif

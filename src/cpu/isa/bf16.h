@@ -109,19 +109,49 @@ KERNEL void load_paired_tile(fv_tile *tile, fv_rows source) {
     WITH_CONSTANT_TYPE(source.dtype, load_forms, tile, source);
 }
 
-/* `narrow`, with the same bits. The instruction flushes subnormals and keeps a NaN's sign, so it stops there.
- */
-KERNEL void narrow_in_pairs(void *to, int32_t dtype, const float *from, float factor, int64_t count) {
+/* Whether the instruction rounds these as `narrow` does. It flushes subnormals and keeps a NaN's sign. */
+INLINE bool rounds_alike(floats low, floats high) {
     enum { NAN_OR_SUBNORMAL = 0xa1 };
+    return _kortestz_mask16_u8(_mm512_fpclass_ps_mask(low, NAN_OR_SUBNORMAL),
+                               _mm512_fpclass_ps_mask(high, NAN_OR_SUBNORMAL));
+}
+
+/* Stores or adds runs of 32 as bfloat16, for as long as the instruction will do. Returns how many numbers. */
+INLINE int64_t narrow_runs(uint16_t *to, const float *from, float factor, int64_t count, bool accumulate) {
     int64_t i = 0;
-    for (; dtype == FV_BFLOAT16 && i + 32 <= count; i += 32) {
-        const floats low = load(from + i) * factor, high = load(from + i + LANES) * factor;
-        if (!_kortestz_mask16_u8(_mm512_fpclass_ps_mask(low, NAN_OR_SUBNORMAL),
-                                 _mm512_fpclass_ps_mask(high, NAN_OR_SUBNORMAL)))
-            break;
-        store((uint16_t *)to + i, (floats)_mm512_cvtne2ps_pbh(high, low));
+    for (; i + 32 <= count; i += 32) {
+        floats low = load(from + i) * factor, high = load(from + i + LANES) * factor;
+        if (!rounds_alike(low, high)) break;
+        if (accumulate) {
+            const floats rounded = (floats)_mm512_cvtne2ps_pbh(high, low);
+            low = load_as(FV_BFLOAT16, (const char *)&rounded, 0) + load_as(FV_BFLOAT16, (const char *)to, i);
+            high = load_as(FV_BFLOAT16, (const char *)&rounded, LANES) +
+                   load_as(FV_BFLOAT16, (const char *)to, i + LANES);
+            if (!rounds_alike(low, high)) break;
+        }
+        store(to + i, (floats)_mm512_cvtne2ps_pbh(high, low));
     }
-    if (i < count) narrow((uint16_t *)to + i, dtype, from + i, factor, count - i);
+    return i;
+}
+
+KERNEL void narrow_in_pairs(void *to, int32_t dtype, const float *from, float factor, int64_t count) {
+    const int64_t done = dtype == FV_BFLOAT16 ? narrow_runs(to, from, factor, count, false) : 0;
+    if (done < count) narrow((uint16_t *)to + done, dtype, from + done, factor, count - done);
+}
+
+/* A faster deliver_rows, with the same bits. */
+INLINE void deliver_in_pairs(fv_destination to, fv_block sums) {
+    if (!to.data || to.dtype != FV_BFLOAT16) {
+        deliver_rows(to, sums);
+        return;
+    }
+    const int columns = (int)fv_min(to.columns, sums.columns);
+    for (int i = 0; i < sums.rows; i++, to.data += to.row_bytes) {
+        const int done =
+            (int)narrow_runs((uint16_t *)to.data, fv_block_row(sums, i), to.scale, columns, to.accumulate);
+        if (done < columns)
+            deliver(fv_destination_at(to, 0, done), fv_part(sums, i, done, 1, columns - done));
+    }
 }
 
 enum { PAIRED_ROWS = 8 };

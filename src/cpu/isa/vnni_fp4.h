@@ -8,10 +8,11 @@
  *   table of the row's scale times each. */
 #pragma once
 
+#include "cpu/isa/bf16.h"
 #include "cpu/vector/fp4.h"
 
 #undef TARGET
-#define TARGET __attribute__((target(AVX512_FEATURES ",avx512vnni")))
+#define TARGET __attribute__((target(AVX512_FEATURES ",avx512bf16,avx512vnni")))
 
 /* The factors are E4M3's eight mantissas, a power of two for scales too large for an anchor, and zero. */
 enum { LARGE_FACTOR = 8, ZERO_FACTOR = 9, ANCHOR_SHIFT = 23 - 2 };
@@ -21,8 +22,7 @@ typedef struct {
     fp4_row rows[];         /* the bits of a scale are the offset of its table */
 } vnni_left;
 
-_Static_assert(sizeof(vnni_left) + 32 * sizeof(fp4_row) <= (size_t)32 * FV_CODED_ROW_BYTES,
-               "the tables have room");
+_Static_assert(sizeof(vnni_left) <= 32 * sizeof(fp4_row), "the tables have room");
 
 KERNEL void pack_vnni_left(void *to, const fv_scaled_matrix *m, int64_t first, int rows, int64_t k,
                            int depth) {
@@ -91,17 +91,19 @@ INLINE void vnni_microkernel(int rows, int vectors, float *product, int64_t pitc
 }
 
 KERNEL void multiply_vnni(fv_block product, const void *left, int first_row, const void *right, int depth,
-                          bool add, fv_destination next) {
+                          bool add, fv_destination to) {
     const vnni_left *packed = left;
     const int64_t blocks = fv_ceil_div(depth, FP4_BLOCK);
     for (int i = 0, count; i < product.rows; i += count) {
         const fp4_row *rows = packed->rows + first_row + i;
         count = product.rows - i >= FP4_ROWS ? FP4_ROWS : 1;
+        const fv_block sums = fv_row_sums(product, i, count, add, to);
+        const fv_destination own = fv_destination_at(to, i, 0);
         for (int j = 0; j < product.columns; j += 2 * LANES) {
             const fp4_columns *columns = (const fp4_columns *)right + j / LANES * blocks;
-            float *at = fv_block_row(product, i) + j;
+            float *at = sums.data + j;
             const bool wide = product.columns - j > LANES;
-            fv_prefetch_destination(next, i, count, j, 2 * LANES);
+            fv_prefetch_destination(own, count, j, 2 * LANES);
             if (count == FP4_ROWS && wide)
                 vnni_microkernel(FP4_ROWS, 2, at, product.pitch, packed->tables, rows, columns, blocks, add);
             else if (count == FP4_ROWS)
@@ -111,8 +113,9 @@ KERNEL void multiply_vnni(fv_block product, const void *left, int first_row, con
             else
                 vnni_microkernel(1, 1, at, product.pitch, packed->tables, rows, columns, blocks, add);
         }
+        deliver_in_pairs(own, sums);
     }
 }
 
-static const fv_coded_gemm vnni_fp4_gemm = {pack_vnni_left, pack_vnni_right, multiply_vnni, FP4_DEPTH,
-                                            4 * FP4_ROWS};
+static const fv_coded_gemm vnni_fp4_gemm = {pack_vnni_left, pack_vnni_right, multiply_vnni,
+                                            FP4_DEPTH,      16 * FP4_ROWS,   sizeof(fp4_row)};

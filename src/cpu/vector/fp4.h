@@ -145,20 +145,24 @@ INLINE void fp4_microkernel(int rows, float *product, int64_t pitch, const fp4_r
 }
 
 KERNEL void multiply_fp4(fv_block product, const void *left, int first_row, const void *right, int depth,
-                         bool add, fv_destination next) {
+                         bool add, fv_destination to) {
     const int blocks = (int)fv_ceil_div(depth, FP4_BLOCK);
-    for (int row = 0; row < product.rows; row += product.rows - row >= FP4_ROWS ? FP4_ROWS : 1) {
+    for (int row = 0, count; row < product.rows; row += count) {
         const fp4_row *rows = (const fp4_row *)left + first_row + row;
+        count = product.rows - row >= FP4_ROWS ? FP4_ROWS : 1;
+        const fv_block sums = fv_row_sums(product, row, count, add, to);
+        const fv_destination own = fv_destination_at(to, row, 0);
         for (int column = 0; column < product.columns; column += LANES) {
             const fp4_columns *columns = (const fp4_columns *)right + column / LANES * blocks;
-            float *at = fv_block_row(product, row) + column;
-            fv_prefetch_destination(next, row, FP4_ROWS, column, LANES);
-            if (product.rows - row >= FP4_ROWS)
-                fp4_microkernel(FP4_ROWS, at, product.pitch, rows, columns, blocks, add);
+            fv_prefetch_destination(own, count, column, LANES);
+            if (count == FP4_ROWS)
+                fp4_microkernel(FP4_ROWS, sums.data + column, sums.pitch, rows, columns, blocks, add);
             else
-                fp4_microkernel(1, at, product.pitch, rows, columns, blocks, add);
+                fp4_microkernel(1, sums.data + column, sums.pitch, rows, columns, blocks, add);
         }
+        deliver_rows(own, sums);
     }
 }
 
-static const fv_coded_gemm fp4_gemm = {pack_fp4_left, pack_fp4_right, multiply_fp4, FP4_DEPTH, 4 * FP4_ROWS};
+static const fv_coded_gemm fp4_gemm = {pack_fp4_left, pack_fp4_right, multiply_fp4,
+                                       FP4_DEPTH,     4 * FP4_ROWS,   sizeof(fp4_row)};

@@ -43,7 +43,7 @@ KERNEL void widen(float *to, const void *from, int32_t dtype, int count, int64_t
     WITH_CONSTANT_TYPE(dtype, widen_as, to, from, count, stride);
 }
 
-KERNEL void narrow(void *to, int32_t dtype, const float *from, float factor, int64_t count) {
+INLINE void narrow_as(int32_t dtype, void *to, const float *from, float factor, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES) {
         floats x = load(from + i) * factor;
         if (dtype == FV_FLOAT32) {
@@ -56,6 +56,47 @@ KERNEL void narrow(void *to, int32_t dtype, const float *from, float factor, int
         memcpy((uint16_t *)to + i, &rounded, sizeof rounded);
     }
 }
+
+KERNEL void narrow(void *to, int32_t dtype, const float *from, float factor, int64_t count) {
+    narrow_as(dtype, to, from, factor, count);
+}
+
+INLINE void deliver_vector(int32_t dtype, char *to, const float *sums, float scale, bool accumulate) {
+    float total[LANES];
+    if (accumulate) {
+        narrow_as(dtype, total, sums, scale, LANES);
+        store(total, load_as(dtype, (const char *)total, 0) + load_as(dtype, to, 0));
+    }
+    narrow_as(dtype, to, accumulate ? total : sums, accumulate ? 1.0f : scale, LANES);
+}
+
+INLINE void deliver_as(int32_t dtype, fv_destination to, fv_block sums) {
+    const int64_t columns = fv_min(to.columns, sums.columns), whole = columns & -LANES;
+    const int64_t bytes = fv_dtype_bytes(dtype), rest = (columns - whole) * bytes;
+    for (int i = 0; i < sums.rows; i++, to.data += to.row_bytes) {
+        const float *row = fv_block_row(sums, i);
+        for (int64_t j = 0; j < whole; j += LANES)
+            deliver_vector(dtype, to.data + j * bytes, row + j, to.scale, to.accumulate);
+        if (!rest) continue;
+        char last[sizeof(floats)] = {0};
+        if (to.accumulate) memcpy(last, to.data + whole * bytes, (size_t)rest);
+        deliver_vector(dtype, last, row + whole, to.scale, to.accumulate);
+        memcpy(to.data + whole * bytes, last, (size_t)rest);
+    }
+}
+
+/* `deliver` between microkernels, if there is a destination. */
+INLINE void deliver_rows(fv_destination to, fv_block sums) {
+    if (!to.data) return;
+    if (to.dtype == FV_BFLOAT16)
+        deliver_as(FV_BFLOAT16, to, sums);
+    else if (to.dtype == FV_FLOAT16)
+        deliver_as(FV_FLOAT16, to, sums);
+    else
+        deliver_as(FV_FLOAT32, to, sums);
+}
+
+KERNEL void deliver(fv_destination to, fv_block sums) { deliver_rows(to, sums); }
 
 KERNEL void add_scaled(float *to, const float *from, float factor, int count) {
     for (int i = 0; i < count; i += LANES)

@@ -35,7 +35,7 @@ static int64_t run_job(fv_task *task, const tokens_job *job) {
     const fv_product_job *products = &job->products;
     const int64_t experts = products->in->ends.shape[0];
     int64_t blocks = 0;
-    fv_read_ends(products, products->in->a.data.shape[0], 1);
+    fv_start_products(products, products->in->a.data.shape[0], 1);
     for (int64_t e = 0; e < experts; e++) {
         blocks += fv_ceil_div(products->ends[e] - fv_begin_of(products, e), products->block_rows);
         job->block_ends[e] = blocks;
@@ -70,13 +70,14 @@ static summed_block sum_block(const tokens_job *job, int worker, int64_t task, b
     p->a = (fv_matrix){in->a.data.data, fv_present(&in->a.scales) ? in->a.scales.data : NULL,
                        in->a.data.stride[0], 1};
     p->b = fv_expert_weights(&in->b, job->addresses, b.expert);
+    p->rows_id = row_block;
     p->depth = fv_depth(&in->a);
     p->rows = fv_span_of(first, products->block_rows, products->ends[b.expert]);
     for (int i = 0; i < FV_PANELS; i++)
         p->panels[i] =
             halves ? fv_span_of(b.column_block * FV_PANEL + i * width / 2, FV_PANEL, (i + 1) * width / 2)
                    : fv_span_of(b.column_block * FV_BLOCK_COLUMNS + i * FV_PANEL, FV_PANEL, width);
-    b.sums = fv_multiply_block(products, worker, p, NULL);
+    b.sums = fv_multiply_block(products, worker, p, (fv_destination){0});
     b.scale = fv_global_scale(products, b.expert);
     return b;
 }
@@ -93,11 +94,16 @@ static uint32_t largest_of(const float *values, int count, uint32_t largest) {
     return largest;
 }
 
+static void multiply_by(const fv_kernels *kernels, float *values, int count, float factor) {
+    if (factor != 1.0f)
+        kernels->narrow(values, FV_FLOAT32, values, factor, fv_round_up(count, kernels->lanes));
+}
+
 /* Turns a row of pre, in place, into the `count` values of its activation. */
 static void activate(const fv_kernels *kernels, const fv_activation *f, float *values, int count,
                      float prob) {
     if (f->kind == FV_IDENTITY) {
-        for (int j = 0; j < count; j++) values[j] *= prob;
+        multiply_by(kernels, values, count, prob);
     } else if (f->kind == FV_SQUARED_RELU) {
         for (int j = 0; j < count; j++) values[j] = prob * fv_squared_relu(f, values[j]);
     } else {
@@ -133,7 +139,7 @@ static void forward_block(const void *context, int worker, int64_t task) {
         float *values = fv_block_row(b.sums, row);
         for (int i = 0; i < FV_PANELS; i++) {
             float *pre = values + i * FV_PANEL;
-            for (int j = 0; j < panels[i].count; j++) pre[j] *= scale;
+            multiply_by(products->kernels, pre, panels[i].count, scale);
             for (int j = 0; biased && j < panels[i].count; j++) pre[j] += bias_scale * bias[i][j];
             store(job, &args->pre, token, panels[i].first, pre, panels[i].count);
         }

@@ -1,42 +1,65 @@
 #include "ops/grouped_gemm/cpu_product.h"
 
-enum { DEPTH = 256, LEAST_BLOCK_ROWS = 64 };
+enum { DEPTH = 256, EXPANDED_ROWS = 512 };
 
+/* A block's columns are packed once for all of its rows, so it has many. */
+enum { LEAST_BLOCK_ROWS = 64, USUAL_BLOCK_ROWS = 512, MOST_BLOCK_ROWS = 2048 };
+
+/* A product is either expanded or packed, so the two share their memory. */
 typedef struct {
     fv_block sums;
     fv_block a, a_across, b, b_across; /* expanded pieces, with a row for each of theirs or for each k */
-    fv_tile left, right[FV_PANELS];
+    fv_tile left, right;
+    char *packed_left, *packed_right[FV_PANELS];
+    int64_t left_room; /* for one piece at least */
 } scratch;
 
-static scratch take_scratch(fv_arena *arena, int rows) {
+static scratch take_scratch(fv_arena *arena, int block_rows) {
+    const int rows = (int)fv_min(block_rows, EXPANDED_ROWS);
     scratch s;
-    s.sums = fv_take_block(arena, rows, FV_BLOCK_COLUMNS);
+    s.sums = fv_take_block(arena, block_rows, FV_BLOCK_COLUMNS);
+    fv_arena packed = *arena;
     s.a = fv_take_block(arena, rows, DEPTH);
     s.a_across = fv_take_block(arena, DEPTH, rows);
     s.b = fv_take_block(arena, FV_PANEL, DEPTH);
     s.b_across = fv_take_block(arena, DEPTH, FV_PANEL);
     s.left = fv_take_tile(arena, rows, DEPTH, FV_LEFT);
-    for (int i = 0; i < FV_PANELS; i++) s.right[i] = fv_take_tile(arena, FV_PANEL, DEPTH, FV_RIGHT_T);
+    s.right = fv_take_tile(arena, FV_PANEL, DEPTH, FV_RIGHT_T);
+    for (int i = 0; i < FV_PANELS; i++)
+        s.packed_right[i] = fv_arena_take(&packed, fv_packed_bytes(FV_PANEL, FV_CODED_ROW_BYTES));
+    s.left_room =
+        fv_max(fv_packed_bytes(block_rows, FV_CODED_ROW_BYTES), (int64_t)(arena->used - packed.used));
+    s.packed_left = fv_arena_take(&packed, s.left_room);
+    *arena = packed;
     return s;
+}
+
+/* Experts are uneven, so blocks above the usual size need more tasks to keep several workers busy. */
+static int block_rows_for(int64_t rows, int64_t columns, int64_t workers) {
+    const int64_t column_blocks = fv_max(fv_ceil_div(columns, FV_BLOCK_COLUMNS), 1);
+    int block_rows = MOST_BLOCK_ROWS;
+    for (; block_rows > LEAST_BLOCK_ROWS; block_rows /= 2) {
+        const int64_t tasks = workers * (block_rows > USUAL_BLOCK_ROWS && workers > 1 ? 16 : 4);
+        if (rows / block_rows >= fv_ceil_div(tasks, column_blocks)) break;
+    }
+    return block_rows;
 }
 
 fv_product_job fv_plan_products(const fv_grouped_inputs *in, int64_t rows, int64_t columns,
                                 double multiplications, const fv_device *device, fv_arena *arena) {
     fv_product_job job = {
-        in,   fv_cpu_kernels(), fv_worker_count(device, multiplications / 16), FV_MOST_BLOCK_ROWS,
-        NULL, {NULL, 0}};
-    while (job.block_rows > LEAST_BLOCK_ROWS &&
-           rows / job.block_rows <
-               fv_ceil_div(4 * (int64_t)job.workers, fv_max(fv_ceil_div(columns, FV_BLOCK_COLUMNS), 1)))
-        job.block_rows /= 2;
+        .in = in, .kernels = fv_cpu_kernels(), .workers = fv_worker_count(device, multiplications / 16)};
+    job.block_rows = block_rows_for(rows, columns, job.workers);
     job.ends = fv_arena_take(arena, in->ends.shape[0] * (int64_t)sizeof *job.ends);
+    job.packed_rows = fv_arena_take(arena, job.workers * (int64_t)sizeof *job.packed_rows);
     fv_arena one = {NULL, 0};
     take_scratch(&one, job.block_rows);
     job.scratch = fv_take_pieces(arena, job.workers, one.used);
     return job;
 }
 
-void fv_read_ends(const fv_product_job *job, int64_t tokens, int step) {
+void fv_start_products(const fv_product_job *job, int64_t tokens, int step) {
+    for (int i = 0; i < job->workers; i++) job->packed_rows[i] = -1;
     for (int64_t e = 0; e < job->in->ends.shape[0]; e++)
         job->ends[e] = fv_max(fv_begin_of(job, e), fv_stated_end(&job->in->ends, e, tokens, step));
 }
@@ -56,7 +79,7 @@ static fv_scaled_matrix scaled_matrix(const fv_operand *x, const fv_matrix *m, i
                               x->block_length,
                               m->row_stride,
                               m->depth_stride,
-                              fv_ceil_div(depth, x->block_length),
+                              m->scales ? fv_ceil_div(depth, x->block_length) : 0,
                               false};
 }
 
@@ -119,7 +142,7 @@ static void multiply_expanded(const fv_product_job *job, scratch *s, const fv_bl
     const fv_gemm *gemm =
         job->in->a.data.dtype != FV_FLOAT32 && kernels->bf16_gemm ? kernels->bf16_gemm : kernels->gemm;
     const bool across = p->b.depth_stride != 1;
-    fv_tile *right = s->right;
+    fv_tile *right = &s->right;
     right->roles = across ? FV_RIGHT : FV_RIGHT_T;
     for (int64_t k = 0; k < p->depth; k += DEPTH) {
         const fv_span ks = fv_span_of(k, DEPTH, p->depth);
@@ -135,57 +158,59 @@ static void multiply_expanded(const fv_product_job *job, scratch *s, const fv_bl
 
 /* NULL if the operands must be expanded. */
 static const fv_coded_gemm *coded_gemm_for(const fv_product_job *job, const fv_block_product *p) {
-    if (!p->a.scales || p->a.depth_stride != 1 || p->b.depth_stride != 1) return NULL;
-    return job->in->a.data.dtype == FV_FLOAT4_E2M1X2 ? job->kernels->fp4_gemm : job->kernels->fp8_gemm;
+    const int32_t dtype = job->in->a.data.dtype;
+    if (dtype == FV_FLOAT32 || (p->a.scales && (p->a.depth_stride != 1 || p->b.depth_stride != 1)))
+        return NULL;
+    return dtype == FV_FLOAT4_E2M1X2 ? job->kernels->fp4_gemm : job->kernels->band_gemm;
 }
 
-static fv_destination destination_at(const fv_sums_taker *taker, int row, int64_t column) {
-    if (!taker) return (fv_destination){0};
-    fv_destination to = taker->memory;
-    to.data += row * to.row_bytes + column * to.column_bytes;
-    return to;
-}
-
-static void multiply_codes(const fv_product_job *job, const scratch *s, const fv_block_product *p,
-                           const fv_sums_taker *taker) {
-    _Static_assert(FV_CODED_ROW_BYTES <= 8 * DEPTH, "a packed piece fits the memory of a tile");
+/* If all pieces of the rows have room, they stay packed for the worker's next block. */
+static void multiply_codes(const fv_product_job *job, int worker, const scratch *s, const fv_block_product *p,
+                           fv_destination to) {
     const fv_coded_gemm *gemm = coded_gemm_for(job, p);
     const fv_scaled_matrix a = scaled_matrix(&job->in->a, &p->a, p->depth),
                            b = scaled_matrix(&job->in->b, &p->b, p->depth);
-    for (int64_t k = 0; k < p->depth; k += gemm->depth) {
+    const int64_t piece_bytes = fv_packed_bytes(p->rows.count, gemm->row_bytes);
+    const bool keeps = fv_ceil_div(p->depth, gemm->depth) * piece_bytes <= s->left_room;
+    const bool packed = job->packed_rows[worker] == p->rows_id;
+    job->packed_rows[worker] = keeps ? p->rows_id : -1;
+    char *left = s->packed_left;
+    for (int64_t k = 0; k < p->depth; k += gemm->depth, left += keeps * piece_bytes) {
         const int depth = fv_span_of(k, gemm->depth, p->depth).count;
-        const fv_sums_taker *waiting = k + depth == p->depth ? taker : NULL;
-        if (!p->same_rows || depth < p->depth)
-            gemm->pack_left(s->left.memory, &a, p->rows.first, p->rows.count, k, depth);
+        const fv_destination after = k + depth == p->depth ? to : (fv_destination){0};
+        if (!packed) gemm->pack_left(left, &a, p->rows.first, p->rows.count, k, depth);
         for (int i = 0; i < FV_PANELS && p->panels[i].count; i++)
-            gemm->pack_right(s->right[i].memory, &b, p->panels[i].first, p->panels[i].count, k, depth);
+            gemm->pack_right(s->packed_right[i], &b, p->panels[i].first, p->panels[i].count, k, depth);
         for (int row = 0; row < p->rows.count; row += gemm->strip_rows) {
             const int rows = fv_span_of(row, gemm->strip_rows, p->rows.count).count;
             for (int i = 0; i < FV_PANELS && p->panels[i].count; i++) {
                 const fv_block sums = panel_sums(job->kernels, s, p, i);
-                gemm->multiply(fv_part(sums, row, 0, rows, sums.columns), s->left.memory, row,
-                               s->right[i].memory, depth, k > 0,
-                               destination_at(waiting, row, (int64_t)i * FV_PANEL));
+                gemm->multiply(fv_part(sums, row, 0, rows, sums.columns), left, row, s->packed_right[i],
+                               depth, k > 0, fv_destination_at(after, row, i * FV_PANEL));
             }
-            if (waiting)
-                waiting->take(waiting->context, fv_part(s->sums, row, 0, rows, FV_BLOCK_COLUMNS), row);
         }
     }
 }
 
 fv_block fv_multiply_block(const fv_product_job *job, int worker, const fv_block_product *p,
-                           const fv_sums_taker *taker) {
+                           fv_destination to) {
     fv_arena arena = fv_piece(job->scratch, worker);
     scratch s = take_scratch(&arena, job->block_rows);
     const fv_block sums = fv_corner(s.sums, p->rows.count, FV_BLOCK_COLUMNS);
     if (p->depth && coded_gemm_for(job, p)) {
-        multiply_codes(job, &s, p, taker);
+        multiply_codes(job, worker, &s, p, to);
         return sums;
     }
-    if (p->depth)
-        multiply_expanded(job, &s, p);
-    else
-        memset(sums.data, 0, (size_t)(sums.rows * sums.pitch) * sizeof(float));
-    if (taker) taker->take(taker->context, sums, 0);
+    job->packed_rows[worker] = -1;
+    for (int row = 0; row < sums.rows; row += EXPANDED_ROWS) {
+        fv_block_product part = *p;
+        part.rows = fv_span_of(p->rows.first + row, EXPANDED_ROWS, p->rows.first + sums.rows);
+        s.sums = fv_part(sums, to.data ? 0 : row, 0, part.rows.count, sums.columns);
+        if (p->depth)
+            multiply_expanded(job, &s, &part);
+        else
+            memset(s.sums.data, 0, (size_t)(s.sums.rows * sums.pitch) * sizeof(float));
+        if (to.data) job->kernels->deliver(fv_destination_at(to, row, 0), s.sums);
+    }
     return sums;
 }
