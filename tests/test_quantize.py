@@ -269,6 +269,90 @@ def test_each_expert_is_padded_and_blocked_on_its_own(lib, name, counts, ragged,
     torch.testing.assert_close(dequantize(lib, x.shape, **got, **fields), want, rtol=0, atol=2e-6 * hadamard)
 
 
+def coded_outputs(name, shape, length, shared, *, plain=False, transposed=False):
+    form, (batch, rows, _) = FORMATS[name], shape
+    columns = -(-length // form.block)
+    scales = (rows, columns) if plain else (round_up(rows, 128), round_up(columns, 4))
+    fields = {"data": Output((batch, rows, length // form.packing), form.data, transposed=transposed)}
+    fields |= {"scales": Output((batch, *scales), form.scales), "plain_scales": plain}
+    return fields | ({"global_scale": Output(shared, F32)} if name == "nvfp4" else {})
+
+
+@sanitize
+@params(
+    "name, dtype, shape, counts, more",
+    [
+        ("nvfp4", BF16, (1, 210, 136), [70, 0, 1, 64], {}),
+        ("mxfp8", F32, (1, 140, 72), [0, 129, 7], {"transposed": True}),
+        ("nvfp4", F16, (2, 40, 48), None, {}),
+    ],
+    [
+        *((name, BF16, (1, 900, 384), [5, 0, 300, 256, 130], {}) for name in FORMATS),
+        *((name, BF16, (2, 131, 202), [3, 77], {"plain": True}) for name in FORMATS),
+        *((name, F32, (3, 257, 130), None, {}) for name in FORMATS),
+        ("nvfp4", BF16, (1, 700, 64), [100, 300, 200], {"length": 256}),
+        ("mxfp8", BF16, (1, 700, 64), [100, 300, 200], {"length": 0}),
+        ("mxfp8", BF16, (1, 200, 64), [], {}),
+        ("nvfp4", BF16, (1, 200, 64), [150], {"swapped_length": 320}),
+        ("nvfp4", BF16, (1, 200, 96), [150], {"by_token": True}),
+        *(("nvfp4", BF16, shape, [0], {}) for shape in [(0, 4, 32), (1, 0, 32), (1, 4, 0), (1, 1, 16)]),
+    ],
+)
+def test_quantising_twice_gives_the_bits_of_two_calls(lib, name, dtype, shape, counts, more):
+    (batch, tokens, width), plain = shape, more.get("plain", False)
+    rows = values(*shape, dtype=dtype, transposed=more.get("by_token", False))
+    rows[..., -1:, :1], rows[..., 2:3, -1:] = math.nan, math.inf
+    source = {"x": rows.mT, "hadamard": "fp4" in name, "hadamard_signs": SIGNS * ("fp4" in name)}
+    if counts is not None:
+        source["ends"] = torch.tensor(counts, dtype=torch.int64).cumsum(0)
+        source["padded_ends"] = Output((len(counts),), torch.int32)
+    shared = {"encode_scale": torch.full((batch, 1, 1), 0.37)} if dtype == F32 else {}
+    length = more.get("length", round_up(tokens + 127 * len(counts or []), 16 if counts is None else 128))
+    first = coded_outputs(
+        name,
+        rows.mT.shape,
+        length,
+        (batch, 1, len(counts or [0])),
+        plain=plain,
+        transposed=more.get("transposed", False),
+    )
+    second = coded_outputs(
+        name, shape, more.get("swapped_length", width), (batch, tokens if counts else 1, 1), plain=plain
+    )
+
+    def swapped(fields):
+        return {f"swapped_{key}": value for key, value in fields.items()}
+
+    got = lib.call("quantize_twice", **source, **shared, **first, **swapped(second))
+    want = lib.call("quantize", **source, **shared, **first) | swapped(
+        lib.call("quantize", x=rows, **shared, **second)
+    )
+    assert got.keys() == want.keys()
+    for key in got:
+        assert_codes(got[key].cpu().contiguous(), want[key].cpu().contiguous())
+
+
+@small
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"swapped_data": Output((1, 64, 32), E4M3)}, "swapped: data must have shape .* with R = 32"),
+        (
+            {"swapped_data": Output((1, 32, 64), torch.float8_e5m2)},
+            "swapped must have the types and the block",
+        ),
+        ({"encode_scale": torch.ones(1, 64, 1)}, "encode_scale must have one entry for each matrix at most"),
+    ],
+)
+def test_quantising_twice_names_a_bad_argument(lib, changes, message):
+    fields = coded_outputs("mxfp8", (1, 64, 32), 32, None)
+    fields |= {
+        f"swapped_{key}": value for key, value in coded_outputs("mxfp8", (1, 32, 64), 64, None).items()
+    }
+    with pytest.raises(ValueError, match=message):
+        lib.call("quantize_twice", x=values(1, 64, 32), **fields | changes)
+
+
 @params("ends", [[-5, 90, 30, 2**40]], [[2**62] * 3, [100, -(2**62)], [1, 2, 3, 4, 5], []])
 def test_bad_ends_are_clamped_and_what_does_not_fit_is_dropped(lib, ends):
     x, ends = values(1, 16, 200), torch.tensor(ends, dtype=torch.int64)

@@ -74,6 +74,21 @@ typedef struct {
 FV_API fv_status fv_quantize_plan(const fv_quantize_args *args, fv_plan *plan);
 FV_API fv_status fv_quantize(const fv_quantize_args *args, void *work, size_t bytes, void *stream);
 
+/* fv_quantize along both axes, as the products of a layer need their operands. The results are those of two
+ * calls. If R is x's contiguous axis, and `swapped` is contiguous too, a GPU reads x once for both. */
+typedef struct {
+    size_t size;
+    fv_unquantized in;
+    fv_tensor encode_scale; /* [B or 1,1,1], for both results; optional */
+    fv_quantized out;
+    fv_tensor padded_ends;
+    fv_quantized swapped; /* of x as [B,K,R], with no ends and no transform, in the format of `out` */
+} fv_quantize_twice_args;
+
+FV_API fv_status fv_quantize_twice_plan(const fv_quantize_twice_args *args, fv_plan *plan);
+FV_API fv_status fv_quantize_twice(const fv_quantize_twice_args *args, void *work, size_t bytes,
+                                   void *stream);
+
 /* Undoes fv_quantize: code * scale * global_scale in float32, the inverse transform, and no padding. Tokens
  * past the last end become zeros. */
 typedef struct {

@@ -36,9 +36,10 @@
 #define GROUPED_INPUTS(op) OPERAND(op, a), OPERAND(op, b), FIELD(op.in, ends), FIELD(op.in, scratch_limit)
 #define UNQUANTIZED(part)                                                                                    \
     FIELD(part, x), FIELD(part, ends), FIELD(part, hadamard), FIELD(part, hadamard_signs)
-#define QUANTIZED(part)                                                                                      \
-    FIELD(part, data), FIELD(part, scales), FIELD(part, global_scale), FIELD(part, block_length),            \
-        FIELD(part, plain_scales), FIELD(part, ragged)
+#define QUANTIZED(prefix, part)                                                                              \
+    NAMED(prefix "data", part.data), NAMED(prefix "scales", part.scales),                                    \
+        NAMED(prefix "global_scale", part.global_scale), NAMED(prefix "block_length", part.block_length),    \
+        NAMED(prefix "plain_scales", part.plain_scales), NAMED(prefix "ragged", part.ragged)
 #define EXPERT_ADDRESSES(op)                                                                                 \
     NAMED("b_addresses", op.b_addresses.data), NAMED("b_scale_addresses", op.b_addresses.scales)
 #define ACTIVATION(op)                                                                                       \
@@ -147,10 +148,14 @@ OPERATOR(entry_layout, FIELD(entry_layout, cu_seqlens), FIELD(entry_layout, rati
 
 OPERATOR(amax, UNQUANTIZED(amax.in), FIELD(amax, amax));
 
-OPERATOR(quantize, UNQUANTIZED(quantize.in), FIELD(quantize, encode_scale), QUANTIZED(quantize.out),
+OPERATOR(quantize, UNQUANTIZED(quantize.in), FIELD(quantize, encode_scale), QUANTIZED("", quantize.out),
          FIELD(quantize, padded_ends));
 
-OPERATOR(dequantize, QUANTIZED(dequantize.in), UNQUANTIZED(dequantize.out));
+OPERATOR(quantize_twice, UNQUANTIZED(quantize_twice.in), FIELD(quantize_twice, encode_scale),
+         QUANTIZED("", quantize_twice.out), FIELD(quantize_twice, padded_ends),
+         QUANTIZED("swapped_", quantize_twice.swapped));
+
+OPERATOR(dequantize, QUANTIZED("", dequantize.in), UNQUANTIZED(dequantize.out));
 
 OPERATOR(hadamard_transform, FIELD(hadamard_transform, x), FIELD(hadamard_transform, signs),
          FIELD(hadamard_transform, out));
@@ -195,6 +200,7 @@ const op_entry *const op_entries[] = {&attention_forward_entry,
                                       &entry_layout_entry,
                                       &amax_entry,
                                       &quantize_entry,
+                                      &quantize_twice_entry,
                                       &dequantize_entry,
                                       &hadamard_transform_entry,
                                       &block_scales_entry,

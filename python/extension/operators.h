@@ -37,6 +37,7 @@ typedef union {
     fv_entry_layout_args entry_layout;
     fv_amax_args amax;
     fv_quantize_args quantize;
+    fv_quantize_twice_args quantize_twice;
     fv_dequantize_args dequantize;
     fv_hadamard_transform_args hadamard_transform;
     fv_block_scales_args block_scales;

@@ -18,7 +18,7 @@ from ._grouped import (
     wgrad_inputs,
     wgrad_kernel,
 )
-from ._quantize import Format, Quantized, quantize, recipe_of
+from ._quantize import Format, Quantized, quantize, quantize_twice, recipe_of
 from ._registry import lowered, rounded
 
 # Any signs keep a token block's common value from gathering in one place. These are Transformer Engine's.
@@ -39,21 +39,25 @@ def quantize_weights(weights: Tensor, format: Format) -> ExpertWeights:
 
     The result stands in for `weights`, which still get the gradient. It does not follow changes to them.
     """
-    backward = quantize(weights.mT, format) if torch.is_grad_enabled() else None
-    return ExpertWeights(weights, format, quantize(weights, format), backward)
+    if torch.is_grad_enabled():
+        return ExpertWeights(weights, format, *quantize_twice(weights, format))
+    return ExpertWeights(weights, format, quantize(weights, format), None)
 
 
-def _by_token(x: Tensor, format: Format | None) -> Operand:
-    """Each token has its own scales, so no token's result depends on another."""
-    return x if format is None else quantize(x, format, per_row=True)
+def _operands(x: Tensor, ends: Tensor, format: Format | None, by_token: bool, by_feature: bool) -> Any:
+    """x for a product of tokens and for a weight gradient. One that is not asked for is None.
 
-
-def _by_feature(x: Tensor, ends: Tensor, format: Format | None) -> Operand:
-    """In FP4 the Hadamard transform spreads an outlying token over its block."""
+    Each token has its own scales, so no token's result depends on another. By feature, in FP4, the Hadamard
+    transform spreads an outlying token over its block.
+    """
     if format is None:
-        return x.mT
-    fp4 = recipe_of(format).packing == 2
-    return quantize(x.mT, format, ends=ends, hadamard=fp4, hadamard_signs=_HADAMARD_SIGNS if fp4 else 0)
+        return x if by_token else None, x.mT if by_feature else None
+    if not by_feature:
+        return quantize(x, format, per_row=True) if by_token else None, None
+    signs = _HADAMARD_SIGNS if recipe_of(format).packing == 2 else None
+    if by_token:
+        return quantize_twice(x, format, per_row=True, ends=ends, signs=signs)
+    return None, quantize(x.mT, format, ends=ends, hadamard=signs is not None, hadamard_signs=signs or 0)
 
 
 def _weights(weights: Tensor, known: Quantized | None, like: Tensor, format: Format | None) -> Any:
@@ -62,13 +66,12 @@ def _weights(weights: Tensor, known: Quantized | None, like: Tensor, format: For
     return quantize(weights, format) if known is None else known
 
 
-def _weight_gradient(dy: Tensor, x: Operand, ends: Tensor, format: Format | None, weights: Tensor) -> Any:
-    return wgrad_kernel(*wgrad_inputs(_by_feature(dy, ends, format), x, ends), weights.dtype)
+def _weight_gradient(dy: Operand, x: Operand, ends: Tensor, weights: Tensor) -> Any:
+    return wgrad_kernel(*wgrad_inputs(dy, x, ends), weights.dtype)
 
 
-def _keep(ctx: Any, x: Tensor, wanted: bool, ends: Tensor, *others: Tensor | None) -> None:
+def _keep(ctx: Any, kept: Operand | None, ends: Tensor, *others: Tensor | None) -> None:
     """Saves x as the weight gradient will take it, which in FP4 is under a third of its size."""
-    kept = None if not wanted else x if ctx.format is None else _by_feature(x, ends, ctx.format)
     if isinstance(kept, Quantized):
         ctx.hadamard_signs = kept.hadamard_signs
         ctx.save_for_backward(kept.data, kept.scales, kept.global_scale, kept.padded_ends, ends, *others)
@@ -85,7 +88,7 @@ def _kept(ctx: Any) -> Any:
         return Quantized(
             x, scales, global_scale, padded_ends=padded_ends, hadamard_signs=ctx.hadamard_signs
         ), *others
-    return None if x is None else x.mT, *others
+    return x, *others
 
 
 class Known(NamedTuple):
@@ -107,21 +110,21 @@ class GroupedLinear(torch.autograd.Function):
         training: bool,
     ) -> Any:
         ctx.format, ctx.backward_weights = format, known.backward
-        out = matmul_kernel(
-            *token_inputs(_by_token(x, format), _weights(weights, known.forward, x, format), ends), x.dtype
-        )
-        _keep(ctx, x, training and weights.requires_grad, ends, weights)
+        tokens, features = _operands(x, ends, format, True, training and weights.requires_grad)
+        out = matmul_kernel(*token_inputs(tokens, _weights(weights, known.forward, x, format), ends), x.dtype)
+        _keep(ctx, features, ends, weights)
         return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, ends, weights = _kept(ctx)
         dx = d_weights = None
+        tokens, features = _operands(dy, ends, ctx.format, *ctx.needs_input_grad[:2])
         if ctx.needs_input_grad[0]:
             transposed = _weights(weights.mT, ctx.backward_weights, dy, ctx.format)
-            dx = matmul_kernel(*token_inputs(_by_token(dy, ctx.format), transposed, ends), dy.dtype)
+            dx = matmul_kernel(*token_inputs(tokens, transposed, ends), dy.dtype)
         if ctx.needs_input_grad[1]:
-            d_weights = _weight_gradient(dy, x, ends, ctx.format, weights)
+            d_weights = _weight_gradient(features, x, ends, weights)
         return dx, d_weights, None, None, None, None
 
 
@@ -140,11 +143,13 @@ class ExpertMLP(torch.autograd.Function):
         training: bool,
     ) -> Any:
         ctx.format, ctx.limit, ctx.backward_weights = format, limit, (known[0].backward, known[1].backward)
-        inputs = token_inputs(_by_token(x, format), _weights(gate_up, known[0].forward, x, format), ends)
+        tokens, features = _operands(x, ends, format, True, training and gate_up.requires_grad)
+        inputs = token_inputs(tokens, _weights(gate_up, known[0].forward, x, format), ends)
         hidden, pre = swiglu_kernel(*inputs, prob, limit, training, x.dtype)
-        inputs = token_inputs(_by_token(hidden, format), _weights(down, known[1].forward, x, format), ends)
+        tokens, _ = _operands(hidden, ends, format, True, False)
+        inputs = token_inputs(tokens, _weights(down, known[1].forward, x, format), ends)
         out = matmul_kernel(*inputs, x.dtype)
-        _keep(ctx, x, training and gate_up.requires_grad, ends, gate_up, down, prob, pre)
+        _keep(ctx, features, ends, gate_up, down, prob, pre)
         return out
 
     @staticmethod
@@ -152,19 +157,21 @@ class ExpertMLP(torch.autograd.Function):
         x, ends, gate_up, down, prob, pre = _kept(ctx)
         format, needs = ctx.format, ctx.needs_input_grad
         dx = d_gate_up = d_down = None
-        inputs = token_inputs(
-            _by_token(dy, format), _weights(down.mT, ctx.backward_weights[1], dy, format), ends
-        )
+        tokens, features = _operands(dy, ends, format, True, needs[2])
+        inputs = token_inputs(tokens, _weights(down.mT, ctx.backward_weights[1], dy, format), ends)
         # The hidden layer is made again from `pre`, which costs a store and saves keeping it.
         d_pre, d_prob, hidden = swiglu_backward_kernel(*inputs, pre, prob, ctx.limit, needs[2])
+        del tokens, inputs
         if needs[2]:
-            d_down = _weight_gradient(dy, _by_feature(hidden, ends, format), ends, format, down)
-        del inputs, hidden
+            d_down = _weight_gradient(features, _operands(hidden, ends, format, False, True)[1], ends, down)
+        del features, hidden
+        tokens, features = _operands(d_pre, ends, format, *needs[:2])
+        del d_pre
         if needs[0]:
             transposed = _weights(gate_up.mT, ctx.backward_weights[0], dy, format)
-            dx = matmul_kernel(*token_inputs(_by_token(d_pre, format), transposed, ends), dy.dtype)
+            dx = matmul_kernel(*token_inputs(tokens, transposed, ends), dy.dtype)
         if needs[1]:
-            d_gate_up = _weight_gradient(d_pre, x, ends, format, gate_up)
+            d_gate_up = _weight_gradient(features, x, ends, gate_up)
         return dx, d_gate_up, d_down, d_prob.to(prob.dtype) if needs[3] else None, *(None,) * 5
 
 

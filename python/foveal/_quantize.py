@@ -105,6 +105,42 @@ def _amax(run: Run, x: Tensor, ends: Tensor | None, signs: int | None, per_row: 
     return out
 
 
+class _Outputs(NamedTuple):
+    """Those of a quantiser's kernel. One that the call lacks is empty."""
+
+    data: Tensor
+    scales: Tensor
+    global_scale: Tensor
+    padded_ends: Tensor
+
+
+def _new_outputs(
+    x: Tensor, name: str, ends: Tensor | None, signs: int | None, shared: Sequence[int] | None, blocked: bool
+) -> _Outputs:
+    """`shared` is the shape of the global scale, if there is one."""
+    recipe = recipe_of(name)
+    *lead, rows, length = x.shape
+    experts = 0 if ends is None else ends.numel()
+    if ends is None:
+        length = round_up(length, recipe.packing if signs is None else _HADAMARD_LENGTH)
+    else:
+        unit = _TILE_COLUMNS * recipe.block
+        length = (length + experts * (unit - 1)) // unit * unit
+    columns = (length + recipe.block - 1) // recipe.block
+    return _Outputs(
+        new_codes(x, (*lead, rows, length // recipe.packing), recipe.data),
+        new_codes(x, (*lead, *(blocked_shape(rows, columns) if blocked else (rows, columns))), recipe.scales),
+        _C.empty(x, torch.float32, *((0,) if shared is None else shared)),
+        _C.empty(x, torch.int32, experts),
+    )
+
+
+def _coded_fields(out: _Outputs, blocked: bool) -> tuple[object, ...]:
+    """Those of an fv_quantized."""
+    global_scale = _as_matrices("", out.global_scale) if out.global_scale.ndim > 1 else None
+    return _as_matrices("", out.data), _as_matrices("", out.scales), global_scale, None, not blocked, False
+
+
 @kernel(
     "quantize(Tensor x, str format, Tensor? ends, int? hadamard_signs, Tensor? encode_scale, bool per_row,"
     " bool blocked) -> (Tensor data, Tensor scales, Tensor global_scale, Tensor padded_ends)"
@@ -118,34 +154,36 @@ def _quantize(
     encode_scale: Tensor | None,
     per_row: bool,
     blocked: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """An output that the call lacks is empty."""
-    recipe, matrices = recipe_of(name), _as_matrices("x", x)
-    *lead, rows, length = x.shape
-    experts = 0 if ends is None else ends.numel()
-    if ends is None:
-        length = round_up(length, recipe.packing if signs is None else _HADAMARD_LENGTH)
-    else:
-        unit = _TILE_COLUMNS * recipe.block
-        length = (length + experts * (unit - 1)) // unit * unit
-    columns = (length + recipe.block - 1) // recipe.block
-    data = new_codes(x, (*lead, rows, length // recipe.packing), recipe.data)
-    scales = new_codes(
-        x, (*lead, *(blocked_shape(rows, columns) if blocked else (rows, columns))), recipe.scales
+) -> tuple[Tensor, ...]:
+    matrices, shared = _as_matrices("x", x), _shared_shape(x, ends, per_row) if name == "nvfp4" else None
+    if (encode_scale := _as_shared(encode_scale, x.shape[:-2])) is not None:
+        shared = (*x.shape[:-2], *encode_scale.shape[1:])
+    written = out = _new_outputs(x, name, ends, signs, shared, blocked)
+    if not blocked and shared is None and x.stride(-1) == 1:  # small matrices would each take a whole tile
+        matrices = matrices.flatten(0, 1)[None]
+        written = out._replace(data=out.data.flatten(0, -2), scales=out.scales.flatten(0, -2))
+    source, padded_ends = (
+        (matrices, ends, signs is not None, signs),
+        None if ends is None else out.padded_ends,
     )
-    padded_ends = _C.empty(x, torch.int32, experts)
+    run("quantize", None, *source, encode_scale, *_coded_fields(written, blocked), padded_ends)
+    return tuple(out)
 
-    encode_scale = _as_shared(encode_scale, lead)
-    has_global = name == "nvfp4" or encode_scale is not None
-    shape = _shared_shape(x, ends, per_row) if encode_scale is None else (*lead, *encode_scale.shape[1:])
-    global_scale = _C.empty(x, torch.float32, *(shape if has_global else (0,)))
-    outputs = [_as_matrices("", out) for out in (data, scales)]
-    if not (blocked or has_global) and x.stride(-1) == 1:  # small matrices would each take a whole tile
-        matrices, *outputs = (tensor.flatten(0, 1)[None] for tensor in (matrices, *outputs))
-    coded = (*outputs, _as_matrices("", global_scale) if has_global else None, None, not blocked, False)
-    source = (matrices, ends, signs is not None, signs)
-    run("quantize", None, *source, encode_scale, *coded, None if ends is None else padded_ends)
-    return data, scales, global_scale, padded_ends
+
+@kernel(
+    "quantize_twice(Tensor x, str format, Tensor? ends, int? hadamard_signs, bool per_row) -> (Tensor data,"
+    " Tensor scales, Tensor global_scale, Tensor swapped_data, Tensor swapped_scales,"
+    " Tensor swapped_global_scale, Tensor padded_ends)"
+)
+def _quantize_twice(
+    run: Run, x: Tensor, name: str, ends: Tensor | None, signs: int | None, per_row: bool
+) -> tuple[Tensor, ...]:
+    source, nvfp4 = (_as_matrices("x", x).mT, ends, signs is not None, signs), name == "nvfp4"
+    rows = _new_outputs(x, name, None, None, _shared_shape(x, None, per_row) if nvfp4 else None, True)
+    columns = _new_outputs(x.mT, name, ends, signs, _shared_shape(x.mT, ends, False) if nvfp4 else None, True)
+    first = (*_coded_fields(columns, True), None if ends is None else columns.padded_ends)
+    run("quantize_twice", None, *source, None, *first, *_coded_fields(rows, True))
+    return *rows[:3], *columns
 
 
 @kernel(
@@ -246,6 +284,19 @@ def quantize(
     global_scale = global_scale if format == "nvfp4" or encode_scale is not None else None
     return Quantized(
         data, scales, global_scale, blocked, x.shape[-1], ends, None if ends is None else padded_ends, signs
+    )
+
+
+def quantize_twice(
+    x: Tensor, format: Format, *, per_row: bool = False, ends: Tensor | None = None, signs: int | None = None
+) -> tuple[Quantized, Quantized]:
+    """`quantize` of x with `per_row`, and of `x.mT` with `ends` and a transform, in half of the passes."""
+    parts = _quantize_twice(_detached(x), format, ends, signs, per_row)
+    first, second = (parts[2], parts[5]) if format == "nvfp4" else (None, None)
+    padded_ends = None if ends is None else parts[6]
+    return (
+        Quantized(parts[0], parts[1], first, True, x.shape[-1]),
+        Quantized(parts[3], parts[4], second, True, x.shape[-2], ends, padded_ends, signs),
     )
 
 

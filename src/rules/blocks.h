@@ -66,21 +66,28 @@ typedef struct {
     float multiplier; /* for the block's values, before fv_encode */
 } fv_block_scale;
 
-/* E4M3 scales round to nearest and E8M0 scales round up; both saturate. A block that holds an infinity or a
- * NaN gets a NaN scale, so that an overflow in training stays visible. Take `amax` with fv_magnitude_bits. */
-FV_RULE fv_block_scale fv_scale_block(int32_t scale_dtype, fv_encoding encoding, float amax) {
-    const float wanted = amax * encoding.to_scale;
-    fv_block_scale s;
-    if (scale_dtype == FV_FLOAT8_E4M3) {
-        s.code = fv_encode(FV_FLOAT8_E4M3, fabsf(wanted));
-    } else {
-        const uint32_t bits = fv_magnitude_bits(wanted), above = (bits + 0x7fffffu) >> 23;
-        s.code = bits <= 1u << 22 ? 0 : above < 0xfe ? above : 0xfe;
-    }
-    const float multiplier = 1.0f / (fv_decode(scale_dtype, s.code) * encoding.global_scale);
-    s.multiplier = multiplier > FLT_MAX ? FLT_MAX : multiplier;
+/* For a block whose scale has been rounded to this code and value. One that holds an infinity or a NaN gets a
+ * NaN scale, so that an overflow in training stays visible. */
+FV_RULE fv_block_scale fv_use_scale(int32_t scale_dtype, fv_encoding encoding, float amax, uint32_t code,
+                                    float value) {
+    const float wanted = amax * encoding.to_scale, multiplier = 1.0f / (value * encoding.global_scale);
+    fv_block_scale s = {code, multiplier > FLT_MAX ? FLT_MAX : multiplier};
     if (!(amax <= FLT_MAX) || wanted != wanted) s.code = scale_dtype == FV_FLOAT8_E4M3 ? 0x7f : 0xff;
     return s;
+}
+
+/* E4M3 scales round to nearest and E8M0 scales round up; both saturate. Take `amax` with fv_magnitude_bits.
+ */
+FV_RULE fv_block_scale fv_scale_block(int32_t scale_dtype, fv_encoding encoding, float amax) {
+    const float wanted = amax * encoding.to_scale;
+    uint32_t code;
+    if (scale_dtype == FV_FLOAT8_E4M3) {
+        code = fv_encode(FV_FLOAT8_E4M3, fabsf(wanted));
+    } else {
+        const uint32_t bits = fv_magnitude_bits(wanted), above = (bits + 0x7fffffu) >> 23;
+        code = bits <= 1u << 22 ? 0 : above < 0xfe ? above : 0xfe;
+    }
+    return fv_use_scale(scale_dtype, encoding, amax, code, fv_decode(scale_dtype, code));
 }
 
 /* The float32 scale of a whole row of E4M3. Its reciprocal is finite. */
@@ -102,8 +109,10 @@ FV_RULE float fv_row_scale(float amax, bool power_of_two) {
 #define FV_UNROLL_RULE _Pragma("GCC unroll 16")
 #endif
 
-/* x = H x, where H[i,j] = (-1)^popcount(i & j) / 4, which is its own inverse. Callers round to bfloat16. */
-FV_RULE void fv_hadamard(float x[FV_HADAMARD_LENGTH]) {
+#define FV_HADAMARD_SCALE 0.25f
+
+/* The transform without its scale. */
+FV_RULE void fv_hadamard_sums(float x[FV_HADAMARD_LENGTH]) {
     FV_UNROLL_RULE for (int round = 0; round < 4; round++) {
         FV_UNROLL_RULE for (int i = 0; i < FV_HADAMARD_LENGTH; i++) {
             const int other = i | 1 << round;
@@ -113,7 +122,12 @@ FV_RULE void fv_hadamard(float x[FV_HADAMARD_LENGTH]) {
             x[other] = a - b;
         }
     }
-    FV_UNROLL_RULE for (int i = 0; i < FV_HADAMARD_LENGTH; i++) { x[i] *= 0.25f; }
+}
+
+/* x = H x, where H[i,j] = (-1)^popcount(i & j) / 4, which is its own inverse. Callers round to bfloat16. */
+FV_RULE void fv_hadamard(float x[FV_HADAMARD_LENGTH]) {
+    FV_UNROLL_RULE for (int i = 0; i < FV_HADAMARD_LENGTH; i++) { x[i] *= FV_HADAMARD_SCALE; }
+    fv_hadamard_sums(x);
 }
 
 /* Negates x[i] where `signs` has bit i. It comes before the transform, and after its inverse. */

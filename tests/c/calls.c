@@ -14,6 +14,7 @@
     X(GROUPED_GLU_BACKWARD, grouped_glu_backward)                                                            \
     X(GROUPED_WGRAD, grouped_wgrad)                                                                          \
     X(QUANTIZE, quantize)                                                                                    \
+    X(QUANTIZE_TWICE, quantize_twice)                                                                        \
     X(DEQUANTIZE, dequantize)                                                                                \
     X(COMPRESS, compressor_forward)                                                                          \
     X(COMPRESS_BACKWARD, compressor_backward)                                                                \
@@ -291,6 +292,24 @@ static void make_quantizer(call *c, sizes s) {
     if (forward) ADD(&c->args.quantize, padded_ends, FV_INT32, OUTPUT, s.heads);
 }
 
+/* x has its rows contiguous, so that a GPU makes both results of one tile. */
+static void make_quantize_twice(call *c, sizes s) {
+    fv_quantize_twice_args *a = &c->args.quantize_twice;
+    const format f = format_of(s);
+    const int64_t length = round_up(s.keys + 1, 4 * f.block), width = round_up(s.rows, 2);
+    a->size = sizeof *a;
+    ADD(&a->in, x, s.dtype, FLOATS, 2, s.rows, s.keys);
+    a->in.x.stride[1] = 1, a->in.x.stride[2] = s.rows;
+    ADD(&a->in, ends, FV_INT64, s.keys, s.heads);
+    ADD(&a->out, data, f.data, OUTPUT, 2, s.rows, length / f.packing);
+    ADD(&a->out, scales, f.scales, OUTPUT, 2, round_up(s.rows, 128), length / f.block);
+    ADD(&a->out, global_scale, FV_FLOAT32, OUTPUT, 2, 1, s.heads);
+    ADD(&a->swapped, data, f.data, OUTPUT, 2, s.keys, width / f.packing);
+    ADD(&a->swapped, scales, f.scales, OUTPUT, 2, round_up(s.keys, 128),
+        round_up(width, 4 * f.block) / f.block);
+    ADD(&a->swapped, global_scale, FV_FLOAT32, OUTPUT, 2, s.keys, 1);
+}
+
 void make_call(call *c, operator_id op, sizes s) {
     static void (*const makers[OPERATORS])(call *,
                                            sizes) = {[FORWARD] = make_attention,
@@ -304,6 +323,7 @@ void make_call(call *c, operator_id op, sizes s) {
                                                      [GROUPED_GLU_BACKWARD] = make_grouped_glu_backward,
                                                      [GROUPED_WGRAD] = make_grouped_wgrad,
                                                      [QUANTIZE] = make_quantizer,
+                                                     [QUANTIZE_TWICE] = make_quantize_twice,
                                                      [DEQUANTIZE] = make_quantizer,
                                                      [COMPRESS] = make_compressor,
                                                      [COMPRESS_BACKWARD] = make_compressor,

@@ -31,6 +31,7 @@ typedef enum {
     GROUPED_GLU_BACKWARD,
     GROUPED_WGRAD,
     QUANTIZE,
+    QUANTIZE_TWICE,
     DEQUANTIZE,
     COMPRESS,
     COMPRESS_BACKWARD,
@@ -60,6 +61,7 @@ typedef struct {
         fv_grouped_glu_backward_args glu_backward;
         fv_grouped_wgrad_args wgrad;
         fv_quantize_args quantize;
+        fv_quantize_twice_args quantize_twice;
         fv_dequantize_args dequantize;
         fv_compressor_forward_args compress;
         fv_compressor_backward_args compress_backward;

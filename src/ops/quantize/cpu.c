@@ -88,9 +88,9 @@ static void store_codes(const fv_coded_strip *strip, const fv_value_tile *t) {
     const fv_scaled_matrix m = t->matrix;
     const int length = m.block_length, bytes = t->coded_values / fv_values_per_element(m.dtype);
     const int rows = t->rows;
-    for (int block = 0; block * length < FV_TILE_VALUES && fv_has_scale(t, 0, block * length); block++) {
+    for (int block = 0; block * length < t->scale_values; block++) {
         uint8_t *top = fv_scale_at(&m, t->row, t->k / length + block);
-        for (int row = 0; row < (m.plain_scales ? rows : FV_TILE_ROWS); row++)
+        for (int row = 0; row < t->scale_rows; row++)
             top[m.plain_scales ? row * m.scale_columns : fv_blocked_offset(row, 0, 0)] =
                 (uint8_t)strip->scales[block][row];
     }
@@ -161,9 +161,11 @@ static fv_status run_tiles(fv_task *task, const fv_tile_job *job, const fv_call 
     return FV_OK;
 }
 
-static fv_status encode_tiles(const fv_tile_job *job, const fv_call *call) {
-    return run_tiles(encode_tile, job, call);
+static fv_status encode_tiles(const fv_tile_job *job, const fv_tile_job *swapped, const fv_call *call) {
+    FV_TRY(run_tiles(encode_tile, job, call));
+    return swapped ? run_tiles(encode_tile, swapped, call) : FV_OK;
 }
+
 static fv_status decode_tiles(const fv_tile_job *job, const fv_call *call) {
     return run_tiles(decode_tile, job, call);
 }

@@ -17,16 +17,6 @@ struct alignas(16) run_bits {
     uint32_t pairs[RUN / 2];
 };
 
-/* Of a run of 16-bit numbers, as the bits of a float32. */
-template <int TYPE>
-FV_DEVICE uint32_t largest_of(const run_bits &run) {
-    uint32_t high = 0, low = 0;
-#pragma unroll
-    for (const uint32_t pair : run.pairs)
-        high = max(high, pair & 0x7fffffffu), low = max(low, pair & 0x7fffu);
-    return fv_magnitude_bits(fv_unpack<TYPE>(max(high >> 16, low)).x);
-}
-
 FV_DEVICE uint32_t block_max(uint32_t own) {
     uint32_t *of_warps = (uint32_t *)fv_shared_memory();
     own = __reduce_max_sync(~0u, own);
@@ -50,7 +40,8 @@ encode_row(FV_PARAMS(row_params) p) {
     for (int i = 0, run = (int)threadIdx.x; i < RUNS_IN_THREAD; i++, run += (int)blockDim.x)
         if (run < runs) own[i] = from[run];
 #pragma unroll
-    for (int i = 0; i < RUNS_IN_THREAD; i++) of_row = max(of_row, largest[i] = largest_of<TYPE>(own[i]));
+    for (int i = 0; i < RUNS_IN_THREAD; i++)
+        of_row = max(of_row, largest[i] = largest_of<TYPE>(own[i].pairs));
     const fv_encoding encoding =
         fv_encoding_of(FV_FLOAT4_E2M1X2, fv_nvfp4_encode_scale(fv_float_of(block_max(of_row))));
     if (threadIdx.x == 0 && runs) p.global_scales[batch * x.shape[1] + row] = encoding.global_scale;
@@ -60,13 +51,13 @@ encode_row(FV_PARAMS(row_params) p) {
 #pragma unroll
     for (int i = 0, run = (int)threadIdx.x; i < RUNS_IN_THREAD; i++, run += (int)blockDim.x) {
         if (run >= fv_padded_scale_columns(columns)) break;
-        const fv_block_scale s = fv_scale_block(FV_FLOAT8_E4M3, encoding, fv_float_of(largest[i]));
+        const fv_block_scale s = scale_nvfp4_block(encoding, fv_float_of(largest[i]));
         scales[fv_blocked_offset(0, run, 0)] = (uint8_t)s.code;
         float values[RUN];
         widen<TYPE>(values, own[i].pairs);
-        if (run < runs)
-            codes[run] =
-                make_uint2(encode_nibbles(values, s.multiplier), encode_nibbles(values + 8, s.multiplier));
+        uint32_t words[2];
+        encode_words<FV_FLOAT4_E2M1X2>(words, values, fv_float_of(largest[i]), s.multiplier);
+        if (run < runs) codes[run] = make_uint2(words[0], words[1]);
     }
 }
 

@@ -4,7 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "gpu/tile/number.cuh"
-#include "rules/formats.h"
+#include "rules/blocks.h"
 
 template <int TYPE>
 constexpr int CODES_IN_WORD = TYPE == FV_FLOAT4_E2M1X2 ? 8 : 4;
@@ -12,16 +12,16 @@ constexpr int CODES_IN_WORD = TYPE == FV_FLOAT4_E2M1X2 ? 8 : 4;
 template <int TYPE>
 constexpr __nv_fp8_interpretation_t FP8_KIND = TYPE == FV_FLOAT8_E4M3 ? __NV_E4M3 : __NV_E5M2;
 
-/* As a function of the magnitude m, an E2M1 code is min(2 m, m + 2, m / 2 + 4, 7), rounded. Adding 2^23
- * rounds each of those once, and leaves it in the low bits. */
-FV_DEVICE uint32_t encode_nibbles(const float *values, float multiplier) {
+/* As a function of the magnitude m, an E2M1 code is min(2 m, m + 2, m / 2 + 4), rounded, while m is below 7.
+ * Adding 2^23 rounds each of those once, and leaves it in the low bits. */
+FV_DEVICE uint32_t encode_nibbles(const float *values) {
     constexpr float WHOLE = 0x1p23f;
     uint32_t magnitudes = 0, signs = 0;
 #pragma unroll
     for (int i = 7; i >= 0; i--) {
-        const float x = __fmul_rn(values[i], multiplier), m = fabsf(x);
+        const float x = values[i], m = fabsf(x);
         const uint32_t low = min(fv_bits_of(fmaf(m, 2.0f, WHOLE)), fv_bits_of(m + (WHOLE + 2)));
-        const uint32_t code = min(min(low, fv_bits_of(fmaf(m, 0.5f, WHOLE + 4))), fv_bits_of(WHOLE + 7));
+        const uint32_t code = min(low, fv_bits_of(fmaf(m, 0.5f, WHOLE + 4)));
         magnitudes = 16 * magnitudes + code;
         signs = __funnelshift_l(fv_bits_of(x), signs, 4);
     }
@@ -37,13 +37,29 @@ FV_DEVICE uint32_t encode_pair(float low, float high) {
 #endif
 }
 
-template <int TYPE>
-FV_DEVICE uint32_t encode_word(const float *values, float multiplier) {
-    if constexpr (TYPE == FV_FLOAT4_E2M1X2)
-        return encode_nibbles(values, multiplier);
-    else
-        return encode_pair<TYPE>(values[0] * multiplier, values[1] * multiplier) |
-               encode_pair<TYPE>(values[2] * multiplier, values[3] * multiplier) << 16;
+/* fv_scale_block for E4M3. A code's bits, in their places in a float32, are its value times 2^-120. */
+FV_DEVICE fv_block_scale scale_nvfp4_block(fv_encoding encoding, float amax) {
+    const uint32_t code = encode_pair<FV_FLOAT8_E4M3>(fminf(fabsf(amax * encoding.to_scale), 448.0f), 0.0f);
+    return fv_use_scale(FV_FLOAT8_E4M3, encoding, amax, code, __fmul_rn(fv_float_of(code << 20), 0x1p120f));
+}
+
+/* `amax` is at least each value's magnitude, or NaN. Few blocks have an E2M1 code that saturates. */
+template <int TYPE, int COUNT>
+FV_DEVICE void encode_words(uint32_t *words, float (&values)[COUNT], float amax, float multiplier) {
+#pragma unroll
+    for (float &x : values) x = __fmul_rn(x, multiplier);
+    if (TYPE == FV_FLOAT4_E2M1X2 && __builtin_expect(!(fabsf(amax * multiplier) < 7.0f), 0)) {
+#pragma unroll
+        for (float &x : values) x = copysignf(fminf(fabsf(x), 6.0f), x);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT / CODES_IN_WORD<TYPE>; i++) {
+        const float *x = values + i * CODES_IN_WORD<TYPE>;
+        if constexpr (TYPE == FV_FLOAT4_E2M1X2)
+            words[i] = encode_nibbles(x);
+        else
+            words[i] = encode_pair<TYPE>(x[0], x[1]) | encode_pair<TYPE>(x[2], x[3]) << 16;
+    }
 }
 
 template <int TYPE>

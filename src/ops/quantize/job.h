@@ -1,4 +1,4 @@
-/* What fv_amax, fv_quantize, fv_dequantize and fv_hadamard_transform share on every back end.
+/* What the operators that quantise, dequantise, measure or transform blocks share on every back end.
  *
  * Work goes by tiles of 128 rows by 64 values, laid over the quantised tensor. An expert is padded to whole
  * tiles there, so a tile belongs to one expert. What is left after the last expert counts as one more, with
@@ -28,6 +28,15 @@ typedef struct {
     int64_t row_tiles, k_tiles;
 } fv_tile_job;
 
+static inline fv_tensor fv_swap_axes(fv_tensor t) {
+    const fv_tensor given = t;
+    for (int axis = 1; axis < 3; axis++) {
+        t.shape[axis] = given.shape[3 - axis];
+        t.stride[axis] = given.stride[3 - axis];
+    }
+    return t;
+}
+
 static inline fv_tile_job fv_start_tile_job(const fv_unquantized *plain, const fv_quantized *coded,
                                             fv_arena *arena) {
     fv_tile_job job;
@@ -51,12 +60,14 @@ FV_RULE int64_t fv_tile_count(const fv_tile_job *job) {
     return job->plain.x.shape[0] * job->row_tiles * job->k_tiles;
 }
 
-/* An expert's end, from its predecessor's and its offset, which may be anything. */
+/* An expert's end, from its predecessor's and its offset, which may be anything. Tokens that do not fit are
+ * left to no expert. */
 FV_RULE fv_expert_end fv_next_end(const fv_tile_job *job, fv_expert_end last, int64_t offset) {
     fv_expert_end end;
     end.tokens = fv_clamp(offset, last.tokens, job->plain.x.shape[2]);
     const int64_t padded = (end.tokens - last.tokens + job->unit - 1) & -job->unit;
     end.padded = fv_min(last.padded + padded, job->length);
+    end.tokens = fv_min(end.tokens, last.tokens + end.padded - last.padded);
     return end;
 }
 
@@ -65,16 +76,43 @@ FV_RULE bool fv_k_major(const fv_tensor *t) { return t->stride[2] == 1 || t->str
 
 typedef struct {
     int64_t batch, expert, row;
-    int64_t first;           /* the tile's first value in x */
-    int64_t k;               /* and in `matrix` */
-    int rows, values;        /* those that x has */
-    int coded_values;        /* those that `matrix` has */
-    fv_scaled_matrix matrix; /* the expert's */
+    int64_t first;                /* the tile's first value in x */
+    int64_t k;                    /* and in `matrix` */
+    int rows, values;             /* those that x has */
+    int coded_values;             /* those that `matrix` has */
+    int scale_rows, scale_values; /* those that it has scales for, with their padding */
+    fv_scaled_matrix matrix;      /* the expert's */
 } fv_value_tile;
+
+/* Fills in the quantised side of a tile that spans `rows` by `values`. Its expert lies from `begin` to `end`.
+ */
+FV_RULE void fv_locate_codes(const fv_tile_job *job, fv_value_tile *t, int64_t begin, int64_t end, int rows,
+                             int values) {
+    const fv_tensor *data = &job->coded.data, *scales = &job->coded.scales;
+    const int packing = data->dtype == FV_FLOAT4_E2M1X2, blocking = job->coded.block_length == 16 ? 4 : 5;
+    const int64_t width = end - begin, skipped = begin >> packing;
+    const bool ragged = job->coded.ragged, plain = job->coded.plain_scales;
+    fv_scaled_matrix *m = &t->matrix;
+    m->dtype = data->dtype;
+    m->data = (uint8_t *)data->data + t->batch * data->stride[0] +
+              skipped * (ragged ? job->plain.x.shape[1] : data->stride[2]);
+    m->row_stride = ragged ? width >> packing : data->stride[1];
+    m->k_stride = data->stride[2];
+    m->scale_dtype = scales->dtype;
+    m->block_length = job->coded.block_length;
+    m->plain_scales = plain;
+    m->scale_columns = plain ? scales->shape[2] : (width + (1 << blocking) - 1) >> blocking;
+    m->scales = (uint8_t *)scales->data + t->batch * scales->stride[0] +
+                (begin >> blocking) * (plain ? 1 : scales->shape[1]);
+    t->coded_values = (int)fv_clamp(width - t->k, 0, values);
+    t->scale_rows = (int)fv_clamp(scales->shape[1] - t->row, 0, rows);
+    t->scale_values =
+        plain ? t->coded_values : (int)fv_clamp(((width + job->unit - 1) & -job->unit) - t->k, 0, values);
+}
 
 /* Tiles that follow each other are neighbours in x's memory. */
 FV_RULE fv_value_tile fv_find_tile(const fv_tile_job *job, uint32_t index) {
-    const fv_tensor *x = &job->plain.x, *data = &job->coded.data, *scales = &job->coded.scales;
+    const fv_tensor *x = &job->plain.x;
     const uint32_t row_tiles = (uint32_t)job->row_tiles, k_tiles = (uint32_t)job->k_tiles;
     const uint32_t inner = fv_k_major(x) ? k_tiles : row_tiles, within = index % (row_tiles * k_tiles);
     const int64_t place = (int64_t)(fv_k_major(x) ? within % inner : within / inner) * FV_TILE_VALUES;
@@ -98,23 +136,7 @@ FV_RULE fv_value_tile fv_find_tile(const fv_tile_job *job, uint32_t index) {
     t.k = place - begin.padded;
     t.first = begin.tokens + t.k;
     t.values = (int)fv_clamp(end.tokens - t.first, 0, FV_TILE_VALUES);
-    t.coded_values = (int)fv_clamp(end.padded - place, 0, FV_TILE_VALUES);
-
-    const int packing = data->dtype == FV_FLOAT4_E2M1X2, blocking = job->coded.block_length == 16 ? 4 : 5;
-    const int64_t width = end.padded - begin.padded, skipped = begin.padded >> packing;
-    const bool ragged = job->coded.ragged, plain = job->coded.plain_scales;
-    fv_scaled_matrix *m = &t.matrix;
-    m->dtype = data->dtype;
-    m->data = (uint8_t *)data->data + t.batch * data->stride[0] +
-              skipped * (ragged ? x->shape[1] : data->stride[2]);
-    m->row_stride = ragged ? width >> packing : data->stride[1];
-    m->k_stride = data->stride[2];
-    m->scale_dtype = scales->dtype;
-    m->block_length = job->coded.block_length;
-    m->plain_scales = plain;
-    m->scale_columns = plain ? scales->shape[2] : (width + (1 << blocking) - 1) >> blocking;
-    m->scales = (uint8_t *)scales->data + t.batch * scales->stride[0] +
-                (begin.padded >> blocking) * (plain ? 1 : scales->shape[1]);
+    fv_locate_codes(job, &t, begin.padded, end.padded, FV_TILE_ROWS, FV_TILE_VALUES);
     return t;
 }
 
@@ -128,11 +150,6 @@ FV_RULE int64_t fv_shared_offset(const fv_tensor *t, const fv_value_tile *tile, 
 /* That entry of an optional float32 tensor. */
 FV_RULE float fv_shared_scale(const fv_tensor *t, const fv_value_tile *tile, int row) {
     return fv_present(t) && tile->values ? ((const float *)t->data)[fv_shared_offset(t, tile, row)] : 1.0f;
-}
-
-/* Whether the quantised tensor has a scale for this row and this value of a tile. Padding has too. */
-FV_RULE bool fv_has_scale(const fv_value_tile *tile, int row, int value) {
-    return !tile->matrix.plain_scales || (row < tile->rows && value < tile->coded_values);
 }
 
 /* The global scales and the encode scales that go with them. */

@@ -6,23 +6,14 @@
 #define FP4 FV_TYPE(FV_FLOAT4_E2M1X2)
 #define CODES (FP4 | FV_TYPE(FV_FLOAT8_E4M3) | FV_TYPE(FV_FLOAT8_E5M2))
 
-static fv_tensor transposed(fv_tensor t) {
-    const fv_tensor given = t;
-    for (int axis = 1; axis < 3; axis++) {
-        t.shape[axis] = given.shape[3 - axis];
-        t.stride[axis] = given.stride[3 - axis];
-    }
-    return t;
-}
-
 /* As fv_check_tensor, but an output may be of either major. */
 static void check_matrices(fv_check *check, const char *name, fv_tensor *t, const char *shape, unsigned types,
                            unsigned flags) {
     fv_check_tensor(check, name, t, shape, types, FV_INPUT);
     if (check->status != FV_OK || !(flags & FV_OUTPUT)) return;
-    const fv_tensor other = transposed(*t);
+    const fv_tensor other = fv_swap_axes(*t);
     if (!fv_is_contiguous(t) && fv_is_contiguous(&other) && t->dtype != FV_FLOAT4_E2M1X2)
-        *t = transposed(fv_contiguous(t->data, (fv_dtype)t->dtype, t->device, 3, other.shape));
+        *t = fv_swap_axes(fv_contiguous(t->data, (fv_dtype)t->dtype, t->device, 3, other.shape));
     else
         fv_check_tensor(check, name, t, shape, types, FV_OUTPUT);
 }
@@ -118,13 +109,18 @@ FV_DECLARE_IMPL(fv_quantize_by_row_gpu);
 FV_DECLARE_IMPL(fv_quantize_gpu);
 FV_DECLARE_IMPL(fv_quantize_cpu);
 
+static void check_encoding(fv_check *check, fv_unquantized *in, fv_tensor *encode_scale, fv_quantized *out,
+                           fv_tensor *padded_ends) {
+    check_unquantized(check, in, FV_INPUT);
+    check_quantized(check, out, in, FV_OUTPUT);
+    check_shared(check, "encode_scale", encode_scale, in, FV_OPTIONAL);
+    fv_check_that(check, fv_present(&in->ends) || !fv_present(padded_ends), "padded_ends needs ends");
+    fv_check_tensor(check, "padded_ends", padded_ends, "E", FV_TYPE(FV_INT32), FV_OUTPUT | FV_OPTIONAL);
+}
+
 static void check_quantize(fv_check *check, void *args) {
     fv_quantize_args *a = args;
-    check_unquantized(check, &a->in, FV_INPUT);
-    check_quantized(check, &a->out, &a->in, FV_OUTPUT);
-    check_shared(check, "encode_scale", &a->encode_scale, &a->in, FV_OPTIONAL);
-    fv_check_that(check, fv_present(&a->in.ends) || !fv_present(&a->padded_ends), "padded_ends needs ends");
-    fv_check_tensor(check, "padded_ends", &a->padded_ends, "E", FV_TYPE(FV_INT32), FV_OUTPUT | FV_OPTIONAL);
+    check_encoding(check, &a->in, &a->encode_scale, &a->out, &a->padded_ends);
 }
 
 static const fv_op quantize = {"quantize",
@@ -138,6 +134,43 @@ fv_status fv_quantize_plan(const fv_quantize_args *args, fv_plan *plan) {
 
 fv_status fv_quantize(const fv_quantize_args *args, void *work, size_t bytes, void *stream) {
     return fv_run_op(&quantize, args, work, bytes, stream);
+}
+
+FV_DECLARE_IMPL(fv_quantize_twice_gpu);
+FV_DECLARE_IMPL(fv_quantize_twice_cpu);
+
+static void check_quantize_twice(fv_check *check, void *args) {
+    fv_quantize_twice_args *a = args;
+    const fv_tensor *g = &a->encode_scale;
+    check_encoding(check, &a->in, &a->encode_scale, &a->out, &a->padded_ends);
+    fv_check_that(check, !fv_present(g) || (g->shape[1] == 1 && g->shape[2] == 1),
+                  "encode_scale must have one entry for each matrix at most, got %" PRId64 " by %" PRId64,
+                  g->shape[1], g->shape[2]);
+    if (check->status != FV_OK) return;
+
+    fv_check own = {0};
+    fv_unquantized in = {.x = fv_swap_axes(a->in.x)};
+    check_unquantized(&own, &in, FV_INPUT);
+    check_quantized(&own, &a->swapped, &in, FV_OUTPUT);
+    check->status = fv_in_context(own.status, "swapped");
+    fv_check_that(check,
+                  a->swapped.data.dtype == a->out.data.dtype &&
+                      a->swapped.scales.dtype == a->out.scales.dtype &&
+                      a->swapped.block_length == a->out.block_length,
+                  "swapped must have the types and the block length of out");
+}
+
+static const fv_op quantize_twice = {"quantize_twice",
+                                     sizeof(fv_quantize_twice_args),
+                                     check_quantize_twice,
+                                     {&fv_quantize_twice_gpu, &fv_quantize_twice_cpu}};
+
+fv_status fv_quantize_twice_plan(const fv_quantize_twice_args *args, fv_plan *plan) {
+    return fv_plan_op(&quantize_twice, args, plan);
+}
+
+fv_status fv_quantize_twice(const fv_quantize_twice_args *args, void *work, size_t bytes, void *stream) {
+    return fv_run_op(&quantize_twice, args, work, bytes, stream);
 }
 
 FV_DECLARE_IMPL(fv_dequantize_gpu);

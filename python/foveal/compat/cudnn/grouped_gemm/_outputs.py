@@ -50,9 +50,7 @@ def cast_staged(name: str, values: Tensor, out: Tensor) -> None:
         raise ValueError(f"{name} of dtype {out.dtype} needs a tensor for its scales")
 
 
-def quantize_into(
-    call: Call, x: Tensor, data: Tensor, scales: Tensor, encode_scale: Tensor, **options: object
-) -> None:
+def _coded_fields(call: Call, x: Tensor, data: Tensor, scales: Tensor, prefix: str = "") -> dict[str, object]:
     """Blocks run along x's last axis."""
     shape, stored = scale_shape(x.shape[0], x.shape[1], call.sf_vec_size), in_memory_order(scales)
     if stored.numel() != math.prod(shape) or not stored.is_contiguous():
@@ -60,8 +58,25 @@ def quantize_into(
             f"the scales of {list(x.shape)} values must be {math.prod(shape)} in the blocked layout,"
             f" got shape {list(scales.shape)} and strides {list(scales.stride())}"
         )
-    outputs = {"data": data[None], "scales": stored.view(1, *shape), "block_length": call.sf_vec_size}
-    run("quantize", x=x[None], encode_scale=encode_scale.reshape(1, 1, 1), **outputs, **options)
+    fields = {"data": data[None], "scales": stored.view(1, *shape), "block_length": call.sf_vec_size}
+    return {prefix + name: value for name, value in fields.items()}
+
+
+def quantize_into(
+    call: Call,
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    encode_scale: Tensor,
+    rows: tuple[Tensor, Tensor] | None = None,
+    **options: object,
+) -> None:
+    """`rows` are data and scales for x.T, which is then quantised too."""
+    options |= _coded_fields(call, x, data, scales) | {"encode_scale": encode_scale.reshape(1, 1, 1)}
+    if rows is None:
+        run("quantize", x=x[None], **options)
+    else:
+        run("quantize_twice", x=x[None], **options, **_coded_fields(call, x.T, *rows, "swapped_"))
 
 
 def finish_d(call: Call, name: str, values: Tensor, ends: object) -> None:
@@ -72,17 +87,14 @@ def finish_d(call: Call, name: str, values: Tensor, ends: object) -> None:
         return
     if call.norm_const_tensor is None:
         raise ValueError("norm_const_tensor is required with an FP8 output")
-    quantize_into(call, values, matrix(name, d), call.sfd_row_tensor, call.norm_const_tensor)
-    if call.sfd_col_tensor is not None:
-        columns = matrix("d_col_tensor", call.d_col_tensor).T
-        quantize_into(
-            call,
-            values.T,
-            columns,
-            call.sfd_col_tensor,
-            call.norm_const_tensor,
-            ends=ends if call.discrete_col_sfd else None,
-        )
+    rows = (matrix(name, d), call.sfd_row_tensor)
+    if call.sfd_col_tensor is None:
+        quantize_into(call, values, *rows, call.norm_const_tensor)
+        return
+    columns = (matrix("d_col_tensor", call.d_col_tensor).T, call.sfd_col_tensor)
+    quantize_into(
+        call, values.T, *columns, call.norm_const_tensor, rows, ends=ends if call.discrete_col_sfd else None
+    )
 
 
 def raise_amax(amax: Tensor, found: Tensor, ends: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The gated product, with its result and that result's Hadamard transform in NVFP4."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ def _glu_hadamard_quant(call: Call) -> None:
         )
     ends = forward(call, _activation(call), d, prob=prob)
 
-    def encode(x: Tensor, data: Tensor, scales: Tensor, encode_scale: float, **options: object) -> None:
+    def encode(x: Tensor, data: Tensor, scales: Tensor, encode_scale: float, **options: Any) -> None:
         quantize_into(call, x, data, scales, d.new_full((1,), encode_scale, dtype=torch.float32), **options)
 
     if call.sfd_tensor is None:
