@@ -111,9 +111,14 @@ def test_wgrad_of_general_data_is_near_float64_and_repeats(lib, name):
     assert_same_bits({"out": case.run(lib, scratch_limit=1, **options)}, {"out": got})
 
 
-@params("dtype", [BF16], [F16, F32])
-def test_wgrad_accumulates_with_two_roundings(lib, dtype):
-    case = Wgrad.of("nvfp4", [64, 0, 64], 40, 136, exact=True)
+@sanitize
+@params(
+    "name, dtype, m, n",
+    [("nvfp4", BF16, 40, 136), ("nvfp4", F32, 40, 136), ("bfloat16", F32, 135, 296)],
+    [("nvfp4", F16, 40, 136), ("nvfp4", F32, 520, 264), ("nvfp4", F32, 263, 520)],
+)
+def test_wgrad_accumulates_with_two_roundings(lib, name, dtype, m, n):
+    case = Wgrad.of(name, [64, 0, 64], m, n, exact=True)
     before = (100 * torch.randn(case.shape)).to(dtype)
     before[1, 0, :2] = torch.tensor([-0.0, math.inf])
     got = case.run(lib, accumulate=True, out=Output(case.shape, dtype, before))
@@ -313,6 +318,17 @@ def test_forward_with_everything(lib, name, activation, interleaved, dtype):
     assert got["amax"][1] == 0
 
 
+@params("name, dtype", [("nvfp4", BF16), ("bfloat16", BF16)], [("mxfp8", F16), ("mxfp4", BF16)])
+@pytest.mark.parametrize("n", [8, 136, 400])
+def test_a_plain_product_gives_each_experts_amax(lib, name, dtype, n):
+    case = Tokens.of(name, [259, 0, 1, 70], n, 64, spare=3)
+    options = {"prob": scales_of(333) * 2.0 ** (torch.arange(333) // 60)}
+    options["prob"][-3:] = math.nan
+    got = case.forward(lib, dtype, extras=("amax",), **options)
+    assert_near(got, case.forward_reference(**options))
+    assert_same_bits(case.forward(lib, dtype, **options), got, ["out"])
+
+
 @params(
     "name, activation, interleaved",
     [("nvfp4", "swiglu", False), ("bfloat16", "clamped", True)],
@@ -327,6 +343,60 @@ def test_a_layers_glu_in_bfloat16_with_no_bias(lib, name, activation, interleave
     assert_same_bits(case.forward(lib, BF16, **options), got, ["out"])
     options["pre"] = torch.randn(207, 384).to(BF16)
     assert_near(case.backward(lib, BF16, **options), case.backward_reference(**options))
+
+
+@sanitize
+@params(
+    "name, activation, interleaved, counts, width",
+    [("mxfp8", "swiglu", True, [257, 0, 1], 160), ("bfloat16", "swiglu", False, [3, 130], 32)],
+    [
+        (name, "clamped" if width == 96 else "swiglu", interleaved, [600, 64, 0, 129, 1, 250], width)
+        for name in ("nvfp4", "mxfp8", "bfloat16")
+        for interleaved in (False, True)
+        for width in (96, 288)
+    ],
+)
+def test_a_glu_in_bfloat16_stops_at_each_last_token_and_column(
+    lib, name, activation, interleaved, counts, width
+):
+    tokens, experts = sum(counts) + 3, len(counts)
+    options = ACTIVATIONS[activation] | global_scales(experts) | {"interleaved": interleaved}
+    options |= {"row_scale": scales_of(tokens), "prob": (scales_of(tokens) - 0.5).to(BF16)}
+    options["row_scale"][-3:] = options["prob"][-3:] = math.nan
+    case = Tokens.of(name, counts, 2 * width, 64, spare=3)
+    assert_near(case.forward(lib, BF16, extras=("pre", "amax"), **options), case.forward_reference(**options))
+
+    case = Tokens.of(name, counts, width, 64, spare=3)
+    options |= {"pre": torch.randn(tokens, 2 * width + 8).to(BF16)[:, 8:], "pre_scale": scales_of(experts)}
+    options["pre"][-3:] = math.nan
+    got = case.backward(lib, BF16, **options)
+    assert_near(got, case.backward_reference(**options))
+    assert_same_bits(case.backward(lib, BF16, extras=(), **options), got, ["d_pre"])
+
+
+@small
+def test_a_glus_backward_takes_one_row_for_every_token(lib):
+    case = Tokens.of("bfloat16", [5, 4], 32, 64)
+    options = ACTIVATIONS["swiglu"] | {"pre": torch.randn(64).to(BF16).expand(9, 64)}
+    assert_near(case.backward(lib, BF16, **options), case.backward_reference(**options))
+
+
+@card
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "bfloat16"])
+@pytest.mark.parametrize("depth", [64, 1056])
+def test_many_tiles_of_a_glu_repeat(lib, name, depth):
+    """A slot of the ring that is reused too soon shows."""
+    counts = [9000, 0, 1, 2100, 256, 129, *[40] * 8]
+    options = ACTIVATIONS["swiglu"] | {"prob": scales_of(sum(counts))}
+    case = Tokens.of(name, counts, 1088, depth)
+    pre = {"pre": torch.randn(sum(counts), 2176).to(BF16)}
+    for run, want in (
+        (lambda: case.forward(lib, BF16, extras=("pre",), **options), case.forward_reference(**options)),
+        (lambda: case.backward(lib, BF16, **options, **pre), case.backward_reference(**options, **pre)),
+    ):
+        got = run()
+        assert_near(got, want)
+        assert_same_bits(run(), got)
 
 
 @params("name", [], NAMES)

@@ -88,7 +88,7 @@ def test_wgrad_in_bands_of_either_height(lib, counts, m, n):
     [([256, 100, 64, 0, 130], 8, 1544)],
     [([34 * i for i in range(20)], 520, 4104), ([1100, 1024, *[256] * 10], 2312, 1032)],
 )
-def test_wgrad_of_few_tokens_keeps_left_stages_from_tile_to_tile(lib, counts, m, n):
+def test_wgrad_of_few_tokens_in_many_tiles(lib, counts, m, n):
     check_wgrad_of_activations(lib, counts, m, n)
 
 

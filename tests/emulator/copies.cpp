@@ -56,10 +56,12 @@ void tile_load(int rank, uint32_t to, const Tile &from, uint32_t barrier, Site s
     block->landings.push_back({barrier, land_tile});
 }
 
-void tile_store(const Tile &to, uint32_t from, Site site) {
+void tile_store(const Tile &to, uint32_t from, Site site, bool adds_floats) {
     shared_at(from, 128 * to.rows, 1024, site);
     each_chunk(to, [=](int at, Chunk target) {
-        if (target.bytes) bulk_store(target.data, from + at, target.bytes, site);
+        if (!target.bytes) return;
+        bulk_store(target.data, from + at, target.bytes, site);
+        self->stores.items.back().adds_floats = adds_floats;
     });
 }
 
@@ -74,7 +76,9 @@ static void finish_store(const Store &store) {
     size_t bytes = store.seen.size();
     if (!std::equal(store.seen.begin(), store.seen.end(), store.from))
         fail(store.site, "this bulk store's source changed while it was in flight");
-    memcpy(store.to, store.from, bytes);
+    if (!store.adds_floats) memcpy(store.to, store.from, bytes);
+    for (size_t i = 0; store.adds_floats && i < bytes / sizeof(float); i++)
+        ((float *)store.to)[i] += ((const float *)store.from)[i];
 }
 
 void bulk_commit() { self->stores.commit(); }

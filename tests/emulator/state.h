@@ -49,6 +49,7 @@ struct Store {
     std::vector<char> seen; /* the source, when the store was issued */
 
     Site site;
+    bool adds_floats = false;
 };
 
 /* One warp's quarter of a wgmma. */

@@ -21,21 +21,22 @@ struct fv_stack_place {
 };
 
 static inline fv_status fv_map_axes(fv_tensor_map *map, int axes, fv_stack s, int tile_rows,
-                                    int tile_matrices, int tile_bytes = 128) {
+                                    int tile_matrices, int tile_bytes = 128, bool floats = false) {
+    const int size = floats ? 4 : 1;
     /* Asked for by name, so that the library loads without a driver. */
     void *encode = NULL;
     FV_TRY(fv_cuda_status(
         cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, NULL)));
     if (!encode) return fv_cuda_status(cudaErrorInsufficientDriver);
-    cuuint64_t shape[] = {(cuuint64_t)s.row_bytes, (cuuint64_t)s.rows, (cuuint64_t)s.matrices};
+    cuuint64_t shape[] = {(cuuint64_t)s.row_bytes / size, (cuuint64_t)s.rows, (cuuint64_t)s.matrices};
     cuuint64_t strides[] = {(cuuint64_t)s.row_stride, (cuuint64_t)s.matrix_stride};
-    cuuint32_t tile[] = {(cuuint32_t)tile_bytes, (cuuint32_t)tile_rows, (cuuint32_t)tile_matrices},
+    cuuint32_t tile[] = {(cuuint32_t)tile_bytes / size, (cuuint32_t)tile_rows, (cuuint32_t)tile_matrices},
                steps[] = {1, 1, 1};
     CUresult result;
     for (bool first = true;; first = false) {
         result = ((PFN_cuTensorMapEncodeTiled_v12000)encode)(
-            map, CU_TENSOR_MAP_DATA_TYPE_UINT8, (cuuint32_t)axes, (void *)s.data, shape, strides, tile, steps,
-            CU_TENSOR_MAP_INTERLEAVE_NONE,
+            map, floats ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, (cuuint32_t)axes,
+            (void *)s.data, shape, strides, tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
             tile_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
             s.paired ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -53,6 +54,11 @@ static inline fv_status fv_map_axes(fv_tensor_map *map, int axes, fv_stack s, in
 static inline fv_status fv_map_stack(fv_tensor_map *map, fv_stack stack, int tile_rows, int tile_matrices = 1,
                                      int tile_bytes = 128) {
     return fv_map_axes(map, 3, stack, tile_rows, tile_matrices, tile_bytes);
+}
+
+/* For fv_stack_store_floats. */
+static inline fv_status fv_map_floats(fv_tensor_map *map, fv_stack stack, int tile_rows) {
+    return fv_map_axes(map, 3, stack, tile_rows, 1, 128, true);
 }
 
 /* One matrix, for fv_tile_load. */
@@ -114,4 +120,15 @@ FV_DEVICE void fv_stack_store(const fv_tensor_map *map, fv_stack_place at, uint3
                  "[%4], %5;" ::"l"(map),
                  "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(from), "l"(policy)
                  : "memory");
+}
+
+/* The same for float32, which may also be added to what is there, each number atomically. */
+FV_DEVICE void fv_stack_store_floats(const fv_tensor_map *map, fv_stack_place at, uint32_t from, bool add) {
+    at.byte >>= 2;
+    if (!add) return fv_stack_store(map, at, from, fv_cache_policy(false));
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            map),
+        "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(from)
+        : "memory");
 }

@@ -1,6 +1,6 @@
-/* The epilogues. A tile's sums, times its factor, pass through shared memory as float32, in pieces 64 columns
- * wide, which puts a gate beside its up whichever operand the columns came from. A warp then finishes a strip
- * of 16 rows, a few at a time. */
+/* The epilogues for any results. A tile's sums, times its factor, pass through shared memory as float32, in
+ * pieces 64 columns wide, which puts a gate beside its up whichever operand the columns came from. A warp
+ * then finishes a strip of 16 rows, a few at a time. */
 #pragma once
 
 #include "gpu/ptx/address.cuh"
@@ -15,7 +15,7 @@ enum {
     FV_STRIP_BYTES = FV_STRIP_ROWS * FV_PIECE_ROW_BYTES
 };
 
-/* A lane reads one chunk or two, and neither way meets a bank conflict. */
+/* Neither the lanes that write a piece nor those that read it meet a bank conflict. */
 FV_DEVICE uint32_t fv_chunk_offset(int row, int chunk) {
     return fv_swizzle<FV_PIECE_ROW_BYTES>(row, chunk ^ chunk >> 3);
 }
@@ -43,85 +43,48 @@ FV_DEVICE fv_area fv_skip_rows(fv_area area, int rows) {
     return {area.row + rows, area.rows - rows, area.column, area.columns};
 }
 
-/* Adjacent values of a row: four of any type, or eight of a 16-bit one. */
-template <int COUNT>
+/* Adjacent values of a row. */
+enum { FV_RUN = 4 };
+
 struct fv_run {
-    float x[COUNT];
+    float x[FV_RUN];
 };
 
-struct alignas(16) fv_run_bits {
-    uint32_t words[4];
-};
-
-template <int COUNT>
-FV_DEVICE fv_run_bits fv_load_run(const char *from, int32_t dtype) {
-    if (dtype == FV_FLOAT32 || COUNT == 8) {
-        const uint4 v = *(const uint4 *)from;
-        return {{v.x, v.y, v.z, v.w}};
-    }
+/* In 16 bits, only the first two words. */
+FV_DEVICE uint4 fv_load_run(const char *from, int32_t dtype) {
+    if (dtype == FV_FLOAT32) return *(const uint4 *)from;
     const uint2 v = *(const uint2 *)from;
-    return {{v.x, v.y}};
+    return make_uint4(v.x, v.y, 0, 0);
 }
 
-template <int COUNT>
-FV_DEVICE fv_run<COUNT> fv_widen_run(int32_t dtype, const fv_run_bits &bits) {
-    fv_run<COUNT> v;
-#pragma unroll
-    for (int i = 0; i < COUNT; i += 2) {
-        const uint32_t word = bits.words[i / 2];
-        const float2 pair =
-            COUNT == 4 && dtype == FV_FLOAT32
-                ? make_float2(__uint_as_float(bits.words[i % 4]), __uint_as_float(bits.words[i % 4 + 1]))
-            : dtype == FV_BFLOAT16 ? fv_unpack<FV_BFLOAT16>(word)
-                                   : fv_unpack<FV_FLOAT16>(word);
-        v.x[i] = pair.x, v.x[i + 1] = pair.y;
-    }
-    return v;
-}
-
-template <int TYPE, int COUNT>
-FV_DEVICE fv_run_bits fv_round_run(const fv_run<COUNT> &v) {
-    fv_run_bits bits = {};
-#pragma unroll
-    for (int i = 0; i < COUNT / 2; i++) bits.words[i] = fv_pack<TYPE>(v.x[2 * i], v.x[2 * i + 1]);
-    return bits;
-}
-
-template <int COUNT>
-FV_DEVICE fv_run_bits fv_round_run(int32_t dtype, const fv_run<COUNT> &v) {
+FV_DEVICE fv_run fv_widen_run(int32_t dtype, uint4 bits) {
     if (dtype == FV_FLOAT32)
-        return {{__float_as_uint(v.x[0]), __float_as_uint(v.x[1]), __float_as_uint(v.x[2]),
-                 __float_as_uint(v.x[3])}};
+        return {{fv_float_of(bits.x), fv_float_of(bits.y), fv_float_of(bits.z), fv_float_of(bits.w)}};
+    const auto widen = [&](uint32_t pair) {
+        return dtype == FV_BFLOAT16 ? fv_unpack<FV_BFLOAT16>(pair) : fv_unpack<FV_FLOAT16>(pair);
+    };
+    const float2 low = widen(bits.x), high = widen(bits.y);
+    return {{low.x, low.y, high.x, high.y}};
+}
+
+template <int TYPE>
+FV_DEVICE uint4 fv_round_run(const fv_run &v) {
+    return make_uint4(fv_pack<TYPE>(v.x[0], v.x[1]), fv_pack<TYPE>(v.x[2], v.x[3]), 0, 0);
+}
+
+FV_DEVICE uint4 fv_round_run(int32_t dtype, const fv_run &v) {
+    if (dtype == FV_FLOAT32)
+        return make_uint4(fv_bits_of(v.x[0]), fv_bits_of(v.x[1]), fv_bits_of(v.x[2]), fv_bits_of(v.x[3]));
     return dtype == FV_BFLOAT16 ? fv_round_run<FV_BFLOAT16>(v) : fv_round_run<FV_FLOAT16>(v);
 }
 
-template <int COUNT>
-FV_DEVICE void fv_store_run(char *to, int32_t dtype, const fv_run<COUNT> &v) {
-    const fv_run_bits bits = fv_round_run(dtype, v);
-    if (dtype == FV_FLOAT32 || COUNT == 8)
-        *(uint4 *)to = make_uint4(bits.words[0], bits.words[1], bits.words[2], bits.words[3]);
+FV_DEVICE void fv_store_run(char *to, int32_t dtype, const fv_run &v) {
+    const uint4 bits = fv_round_run(dtype, v);
+    if (dtype == FV_FLOAT32)
+        *(uint4 *)to = bits;
     else
-        *(uint2 *)to = make_uint2(bits.words[0], bits.words[1]);
+        *(uint2 *)to = make_uint2(bits.x, bits.y);
 }
-
-/* What a layer in bfloat16 asks for. An epilogue that knows this has a third of the instructions. */
-FV_RULE bool fv_is_usual(const fv_results *r) {
-    const fv_tensor *tensors[] = {&r->out, &r->pre, &r->d_pre};
-    for (const fv_tensor *t : tensors)
-        if (fv_present(t) && t->dtype != FV_BFLOAT16) return false;
-    return !fv_present(&r->bias) && (r->activation.kind == FV_SWIGLU || r->activation.kind == FV_CLAMPED_GLU);
-}
-
-/* An epilogue's KIND is FV_ANY_RESULTS, or the activation of results that fv_is_usual accepts. */
-enum { FV_ANY_RESULTS = -1 };
-
-template <int KIND>
-FV_DEVICE int32_t fv_type_of(const fv_tensor &t) {
-    return KIND == FV_ANY_RESULTS ? t.dtype : (int32_t)FV_BFLOAT16;
-}
-
-/* The length of a lane's runs. */
-FV_RULE constexpr int fv_run_length(int kind) { return kind == FV_ANY_RESULTS ? 4 : 8; }
 
 /* Where a lane is in a matrix. */
 struct fv_place {
@@ -130,52 +93,42 @@ struct fv_place {
     int32_t dtype;
 };
 
-template <int KIND>
 FV_DEVICE fv_place fv_place_in(const fv_tensor &t, int row, int64_t column) {
-    const int32_t dtype = fv_type_of<KIND>(t);
-    const int64_t size = dtype == FV_FLOAT32 ? 4 : 2;
-    return {(char *)t.data + size * (row * t.stride[0] + column), size * t.stride[0], dtype};
+    const int64_t size = t.dtype == FV_FLOAT32 ? 4 : 2;
+    return {(char *)t.data + size * (row * t.stride[0] + column), size * t.stride[0], t.dtype};
 }
 
-template <int COUNT>
-FV_DEVICE void fv_store_below(const fv_place &place, int rows, const fv_run<COUNT> &v) {
+FV_DEVICE void fv_store_below(const fv_place &place, int rows, const fv_run &v) {
     fv_store_run(place.at + rows * place.pitch, place.dtype, v);
 }
 
 /* Each element has one owner, so the order is fixed. Hopper adds in L2, with no wait for the old value. */
 template <bool HOPPER>
-FV_DEVICE void fv_accumulate_run(char *to, int32_t dtype, const fv_run<4> &v) {
-    const fv_run_bits bits = fv_round_run(dtype, v);
+FV_DEVICE void fv_accumulate_run(char *to, int32_t dtype, const fv_run &v) {
+    const uint4 bits = fv_round_run(dtype, v);
     if constexpr (HOPPER) {
         if (dtype == FV_FLOAT32)
             fv_add4((float *)to, v.x[0], v.x[1], v.x[2], v.x[3]);
         else if (dtype == FV_BFLOAT16)
-            fv_add_pairs<FV_BFLOAT16>(to, bits.words[0], bits.words[1]);
+            fv_add_pairs<FV_BFLOAT16>(to, bits.x, bits.y);
         else
-            fv_add_pairs<FV_FLOAT16>(to, bits.words[0], bits.words[1]);
+            fv_add_pairs<FV_FLOAT16>(to, bits.x, bits.y);
     } else {
-        fv_run<4> sum = fv_widen_run<4>(dtype, fv_load_run<4>(to, dtype));
+        fv_run sum = fv_widen_run(dtype, fv_load_run(to, dtype));
 #pragma unroll
-        for (int i = 0; i < 4; i++) sum.x[i] += fv_widen_run<4>(dtype, bits).x[i];
+        for (int i = 0; i < FV_RUN; i++) sum.x[i] += fv_widen_run(dtype, bits).x[i];
         fv_store_run(to, dtype, sum);
     }
 }
 
-template <int COUNT>
-FV_DEVICE fv_run<COUNT> fv_read_sums(const char *strip, int row, int column) {
-    fv_run<COUNT> v;
-#pragma unroll
-    for (int i = 0; i < COUNT; i += 4) {
-        const float4 four = *(const float4 *)(strip + fv_chunk_offset(row, (column + i) / 4));
-        v.x[i] = four.x, v.x[i + 1] = four.y, v.x[i + 2] = four.z, v.x[i + 3] = four.w;
-    }
-    return v;
+FV_DEVICE fv_run fv_read_sums(const char *strip, int row, int column) {
+    const float4 four = *(const float4 *)(strip + fv_chunk_offset(row, column / FV_RUN));
+    return {{four.x, four.y, four.z, four.w}};
 }
 
-template <int COUNT>
-FV_DEVICE void fv_scale_run(fv_run<COUNT> *v, float factor) {
+FV_DEVICE void fv_scale_run(fv_run *v, float factor) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) v->x[i] *= factor;
+    for (int i = 0; i < FV_RUN; i++) v->x[i] *= factor;
 }
 
 /* The largest magnitudes that a thread has stored in a tile: of out, or of the gates' and ups' gradients. */
@@ -183,11 +136,10 @@ struct fv_largest {
     uint32_t bits[2];
 };
 
-template <int COUNT>
-FV_DEVICE void fv_note_largest(uint32_t *largest, bool live, const fv_run<COUNT> &v) {
+FV_DEVICE void fv_note_largest(uint32_t *largest, bool live, const fv_run &v) {
     uint32_t bits = *largest;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) bits = max(bits, fv_magnitude_bits(v.x[i]));
+    for (int i = 0; i < FV_RUN; i++) bits = max(bits, fv_magnitude_bits(v.x[i]));
     *largest = live ? bits : *largest;
 }
 
@@ -196,7 +148,7 @@ FV_DEVICE void fv_report_largest(const fv_results &r, int expert, fv_largest lar
     for (int i = 0; i < 2; i++) {
         if (i >= r.amax.ndim) return;
         const uint32_t bits = __reduce_max_sync(~0u, largest.bits[i]);
-        if (fv_lane() == 0) atomicMax((uint32_t *)r.amax.data + expert * r.amax.ndim + i, bits);
+        if (fv_thread_here() % 32 == 0) atomicMax((uint32_t *)r.amax.data + expert * r.amax.ndim + i, bits);
     }
 }
 
@@ -216,28 +168,31 @@ FV_DEVICE fv_row_factors fv_load_row_factors(const fv_results &r, fv_area area) 
 
 FV_DEVICE float fv_sigmoid(float x) { return fv_reciprocal(1.0f + fv_exp2(x * -FV_LOG2_E)); }
 
-template <int COUNT>
+template <int KIND>
+FV_DEVICE fv_glu_result fv_apply_glu(const fv_activation &f, float gate, float up) {
+    const fv_glu_terms terms = fv_glu_terms_of(KIND, &f, gate, up);
+    return fv_finish_glu(terms, fv_sigmoid(terms.argument.value));
+}
+
 struct fv_glus {
-    fv_run<COUNT> value, d_gate, d_up;
+    fv_run value, d_gate, d_up;
 };
 
-template <int KIND, int COUNT>
-FV_DEVICE fv_glus<COUNT> fv_apply_glu(const fv_activation &f, const fv_run<COUNT> &gate,
-                                      const fv_run<COUNT> &up) {
-    if constexpr (KIND == FV_ANY_RESULTS) {
-        if (f.kind == FV_SWIGLU) return fv_apply_glu<FV_SWIGLU>(f, gate, up);
-        return f.kind == FV_CLAMPED_GLU ? fv_apply_glu<FV_CLAMPED_GLU>(f, gate, up)
-                                        : fv_apply_glu<FV_SITU_GLU>(f, gate, up);
-    } else {
-        fv_glus<COUNT> r;
+template <int GLU>
+FV_DEVICE fv_glus fv_apply_glus(const fv_activation &f, const fv_run &gate, const fv_run &up) {
+    fv_glus r;
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const fv_glu_terms terms = fv_glu_terms_of(KIND, &f, gate.x[i], up.x[i]);
-            const fv_glu_result one = fv_finish_glu(terms, fv_sigmoid(terms.argument.value));
-            r.value.x[i] = one.value, r.d_gate.x[i] = one.d_gate, r.d_up.x[i] = one.d_up;
-        }
-        return r;
+    for (int i = 0; i < FV_RUN; i++) {
+        const fv_glu_result one = fv_apply_glu<GLU>(f, gate.x[i], up.x[i]);
+        r.value.x[i] = one.value, r.d_gate.x[i] = one.d_gate, r.d_up.x[i] = one.d_up;
     }
+    return r;
+}
+
+FV_DEVICE fv_glus fv_apply_glus(const fv_activation &f, const fv_run &gate, const fv_run &up) {
+    if (f.kind == FV_SWIGLU) return fv_apply_glus<FV_SWIGLU>(f, gate, up);
+    return f.kind == FV_CLAMPED_GLU ? fv_apply_glus<FV_CLAMPED_GLU>(f, gate, up)
+                                    : fv_apply_glus<FV_SITU_GLU>(f, gate, up);
 }
 
 /* A weight gradient has the whole warp on two rows, so that each access fills whole cache lines. TYPE is the
@@ -250,32 +205,30 @@ FV_DEVICE void fv_finish_wgrad(const fv_results &r, const fv_tile &tile, const c
     char *to = tile.out + SIZE * ((area.row + first) * r.out.stride[1] + area.column + own);
 #pragma unroll
     for (int row = 0; row < FV_STRIP_ROWS; row += 2, to += 2 * SIZE * r.out.stride[1]) {
-        const fv_run<4> v = fv_read_sums<4>(strip, first + row, own);
+        const fv_run v = fv_read_sums(strip, first + row, own);
         if (row < rows && r.accumulate) fv_accumulate_run<HOPPER>(to, TYPE, v);
         if (row < rows && !r.accumulate) fv_store_run(to, TYPE, v);
     }
 }
 
 /* A lane has a run in each half of its row. */
-template <int KIND>
 FV_DEVICE void fv_finish_forward(const fv_product &p, const fv_tile &tile, const char *strip, fv_area area,
                                  fv_row_factors factors, int lane, fv_largest *largest) {
-    constexpr bool ANY = KIND == FV_ANY_RESULTS;
-    constexpr int RUN = fv_run_length(KIND), LANES = FV_GLU_RUN / RUN, ROWS = 32 / LANES;
+    constexpr int LANES = FV_GLU_RUN / FV_RUN, ROWS = 32 / LANES;
     const fv_results &r = p.results;
-    const bool glu = !ANY || fv_is_glu(&r.activation);
-    const int own = lane % LANES * RUN, first = lane / LANES;
+    const bool glu = fv_is_glu(&r.activation);
+    const int own = lane % LANES * FV_RUN, first = lane / LANES;
     fv_place pre[2], out[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int column = fv_stored_row(area.column + 32 * half, p.left_layout.ups) + own;
-        pre[half] = fv_place_in<KIND>(r.pre, area.row + first, column);
-        out[half] = fv_place_in<KIND>(r.out, area.row + first, glu ? area.column / 2 + own : column);
+        pre[half] = fv_place_in(r.pre, area.row + first, column);
+        out[half] = fv_place_in(r.out, area.row + first, glu ? area.column / 2 + own : column);
     }
 
     float bias_scales = 0.0f;
-    fv_run<RUN> bias[2] = {};
-    if (ANY && fv_present(&r.bias)) {
+    fv_run bias[2] = {};
+    if (fv_present(&r.bias)) {
         /* Each lane reads two of the 64. */
         bias_scales = fv_row_entries(r.bias_scale, area);
 #pragma unroll
@@ -285,33 +238,31 @@ FV_DEVICE void fv_finish_forward(const fv_product &p, const fv_tile &tile, const
             const float entry =
                 fv_load_float(&r.bias, tile.expert * r.bias.stride[0] + column * r.bias.stride[1]);
 #pragma unroll
-            for (int i = 0; i < RUN; i++) bias[half].x[i] = __shfl_sync(~0u, entry, own + i);
+            for (int i = 0; i < FV_RUN; i++) bias[half].x[i] = __shfl_sync(~0u, entry, own + i);
         }
     }
-#pragma unroll(ANY ? 1 : FV_STRIP_ROWS / ROWS)
+#pragma unroll 1
     for (int down = 0; down < FV_STRIP_ROWS; down += ROWS) {
         const int row = first + down;
         const float row_scale = __shfl_sync(~0u, factors.row_scales, row),
                     prob = __shfl_sync(~0u, factors.probs, row);
-        const float bias_scale = ANY ? __shfl_sync(~0u, bias_scales, row) : 0.0f;
-        const auto live = [&](int half) {
-            return row < area.rows && (!ANY || own + 32 * half < area.columns);
-        };
-        fv_run<RUN> v[2];
+        const float bias_scale = __shfl_sync(~0u, bias_scales, row);
+        const auto live = [&](int half) { return row < area.rows && own + 32 * half < area.columns; };
+        fv_run v[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            v[half] = fv_read_sums<RUN>(strip, row, own + 32 * half);
+            v[half] = fv_read_sums(strip, row, own + 32 * half);
 #pragma unroll
-            for (int i = 0; i < RUN; i++)
+            for (int i = 0; i < FV_RUN; i++)
                 v[half].x[i] = row_scale * v[half].x[i] + bias_scale * bias[half].x[i];
             if (live(half) && fv_present(&r.pre)) fv_store_below(pre[half], down, v[half]);
         }
         if (glu) {
-            v[0] = fv_apply_glu<KIND>(r.activation, v[0], v[1]).value;
+            v[0] = fv_apply_glus(r.activation, v[0], v[1]).value;
         } else if (r.activation.kind == FV_SQUARED_RELU) {
 #pragma unroll
-            for (int i = 0; i < 2 * RUN; i++)
-                v[i / RUN].x[i % RUN] = fv_squared_relu(&r.activation, v[i / RUN].x[i % RUN]);
+            for (int i = 0; i < 2 * FV_RUN; i++)
+                v[i / FV_RUN].x[i % FV_RUN] = fv_squared_relu(&r.activation, v[i / FV_RUN].x[i % FV_RUN]);
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -339,11 +290,10 @@ FV_DEVICE void fv_prefetch_pre(const fv_product &p, fv_area area) {
 /* In the GLU's backward a lane has one run of its row, and loads the GLU's input for as many turns at once as
  * registers allow. A wait for one load is a wait for all, so asking for more at each turn would gain nothing.
  */
-template <int KIND>
 struct fv_batch {
-    static constexpr int RUN = fv_run_length(KIND), LANES = FV_PANEL_COLUMNS / RUN, ROWS = 32 / LANES;
-    static constexpr int TURNS = KIND == FV_ANY_RESULTS ? 2 : FV_STRIP_ROWS / ROWS;
-    fv_run_bits pre[TURNS][2];
+    static constexpr int LANES = FV_PANEL_COLUMNS / FV_RUN, ROWS = 32 / LANES;
+    static constexpr int TURNS = 2;
+    uint4 pre[TURNS][2];
 };
 
 /* A lane's gates and ups in a strip of `t`, which is the GLU's input or its gradient. */
@@ -352,62 +302,56 @@ struct fv_pair_places {
     int rows; /* from the lane's first on; 0 if it has no columns */
 };
 
-template <int KIND>
 FV_DEVICE fv_pair_places fv_pair_places_in(const fv_product &p, const fv_tensor &t, fv_area area, int lane) {
     const fv_activation *f = &p.results.activation;
-    const int own = lane % fv_batch<KIND>::LANES * fv_run_length(KIND), first = lane / fv_batch<KIND>::LANES;
+    const int own = lane % fv_batch::LANES * FV_RUN, first = lane / fv_batch::LANES;
     const int64_t gates = fv_gate_column(f, area.column + own);
-    return {{fv_place_in<KIND>(t, area.row + first, gates),
-             fv_place_in<KIND>(t, area.row + first, gates + fv_up_distance(f, p.left_layout.rows))},
+    return {{fv_place_in(t, area.row + first, gates),
+             fv_place_in(t, area.row + first, gates + fv_up_distance(f, p.left_layout.rows))},
             own < area.columns ? area.rows - first : 0};
 }
 
 /* For the first rows of an area. */
-template <int KIND>
-FV_DEVICE fv_batch<KIND> fv_load_batch(const fv_product &p, fv_area area, int lane) {
-    using batch = fv_batch<KIND>;
-    const fv_pair_places pre = fv_pair_places_in<KIND>(p, p.results.pre, area, lane);
-    batch b = {};
+FV_DEVICE fv_batch fv_load_batch(const fv_product &p, fv_area area, int lane) {
+    const fv_pair_places pre = fv_pair_places_in(p, p.results.pre, area, lane);
+    fv_batch b = {};
 #pragma unroll
-    for (int i = 0; i < 2 * batch::TURNS; i++) {
+    for (int i = 0; i < 2 * fv_batch::TURNS; i++) {
         const fv_place &place = pre.of[i % 2];
-        const int down = i / 2 * batch::ROWS;
-        if (down < pre.rows)
-            b.pre[i / 2][i % 2] = fv_load_run<batch::RUN>(place.at + down * place.pitch, place.dtype);
+        const int down = i / 2 * fv_batch::ROWS;
+        if (down < pre.rows) b.pre[i / 2][i % 2] = fv_load_run(place.at + down * place.pitch, place.dtype);
     }
     return b;
 }
 
-template <int KIND>
 FV_DEVICE void fv_finish_backward(const fv_product &p, const fv_tile &tile, const char *strip, fv_area area,
                                   fv_row_factors factors, int lane, fv_largest *largest) {
-    using batch = fv_batch<KIND>;
-    constexpr int RUN = batch::RUN, LANES = batch::LANES;
+    constexpr int LANES = fv_batch::LANES;
     const fv_results &r = p.results;
-    const int own = lane % LANES * RUN, first = lane / LANES;
-    const fv_pair_places d_pre = fv_pair_places_in<KIND>(p, r.d_pre, area, lane);
-    const fv_place out = fv_place_in<KIND>(r.out, area.row + first, area.column + own);
+    const int own = lane % LANES * FV_RUN, first = lane / LANES;
+    const fv_pair_places d_pre = fv_pair_places_in(p, r.d_pre, area, lane);
+    const fv_place out = fv_place_in(r.out, area.row + first, area.column + own);
     float *d_probs = r.d_prob_parts + (int64_t)(area.column / FV_PANEL_COLUMNS) * p.tokens + area.row + first;
     const float pre_scale = fv_load_float_or(&r.pre_scale, tile.expert, 1.0f);
 #pragma unroll 1
-    for (int top = 0; top < FV_STRIP_ROWS; top += batch::TURNS * batch::ROWS) {
-        const batch b = fv_load_batch<KIND>(p, fv_skip_rows(area, top), lane);
+    for (int top = 0; top < FV_STRIP_ROWS; top += fv_batch::TURNS * fv_batch::ROWS) {
+        const fv_batch b = fv_load_batch(p, fv_skip_rows(area, top), lane);
 #pragma unroll
-        for (int turn = 0; turn < batch::TURNS; turn++) {
-            const int down = top + turn * batch::ROWS, row = first + down;
+        for (int turn = 0; turn < fv_batch::TURNS; turn++) {
+            const int down = top + turn * fv_batch::ROWS, row = first + down;
             const bool live = down < d_pre.rows;
-            fv_run<RUN> x[2];
+            fv_run x[2];
 #pragma unroll
-            for (int i = 0; i < 2; i++) x[i] = fv_widen_run<RUN>(fv_type_of<KIND>(r.pre), b.pre[turn][i]);
+            for (int i = 0; i < 2; i++) x[i] = fv_widen_run(r.pre.dtype, b.pre[turn][i]);
             fv_scale_run(&x[0], pre_scale), fv_scale_run(&x[1], pre_scale);
 
             const float row_scale = __shfl_sync(~0u, factors.row_scales, row),
                         prob = __shfl_sync(~0u, factors.probs, row);
-            const fv_run<RUN> sums = fv_read_sums<RUN>(strip, row, own);
-            fv_glus<RUN> glus = fv_apply_glu<KIND>(r.activation, x[0], x[1]);
+            const fv_run sums = fv_read_sums(strip, row, own);
+            fv_glus glus = fv_apply_glus(r.activation, x[0], x[1]);
             float d_prob = 0.0f;
 #pragma unroll
-            for (int j = 0; j < RUN; j++) {
+            for (int j = 0; j < FV_RUN; j++) {
                 const float sum = row_scale * sums.x[j];
                 d_prob += sum * glus.value.x[j];
                 x[0].x[j] = prob * sum * glus.d_gate.x[j];
@@ -426,7 +370,7 @@ FV_DEVICE void fv_finish_backward(const fv_product &p, const fv_tile &tile, cons
 }
 
 /* Finishes the first 16 rows of an area. */
-template <bool HOPPER, int KIND>
+template <bool HOPPER>
 FV_DEVICE void fv_finish_strip(const fv_product &p, const fv_tile &tile, const char *strip, fv_area area,
                                fv_row_factors factors, fv_largest *largest) {
     const fv_results &r = p.results;
@@ -434,9 +378,9 @@ FV_DEVICE void fv_finish_strip(const fv_product &p, const fv_tile &tile, const c
     const int lane = (int)(fv_thread_here() % 32);
     if (area.rows <= 0 || area.columns <= 0) return;
     if (fv_present(&r.d_pre))
-        fv_finish_backward<KIND>(p, tile, strip, area, factors, lane, largest);
-    else if (KIND != FV_ANY_RESULTS || !p.wgrad)
-        fv_finish_forward<KIND>(p, tile, strip, area, factors, lane, largest);
+        fv_finish_backward(p, tile, strip, area, factors, lane, largest);
+    else if (!p.wgrad)
+        fv_finish_forward(p, tile, strip, area, factors, lane, largest);
     else if (r.out.dtype == FV_FLOAT32)
         fv_finish_wgrad<HOPPER, FV_FLOAT32>(r, tile, strip, area, lane);
     else if (r.out.dtype == FV_BFLOAT16)

@@ -41,8 +41,8 @@ FV_DEVICE void finish_tile(const fv_product &p, const fv_tile &tile, const warp_
                 write_strip(strips + FV_STRIP_BYTES, p.flipped, d, tile.factor, 3);
         __syncwarp();
         const fv_area own = fv_skip_rows(area, index * FV_STRIP_ROWS);
-        fv_finish_strip<false, FV_ANY_RESULTS>(p, tile, strips + index % 2 * FV_STRIP_BYTES, own,
-                                               fv_load_row_factors(p.results, own), &largest);
+        fv_finish_strip<false>(p, tile, strips + index % 2 * FV_STRIP_BYTES, own,
+                               fv_load_row_factors(p.results, own), &largest);
     }
     fv_report_largest(p.results, tile.expert, largest);
 }

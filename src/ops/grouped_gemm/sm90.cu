@@ -4,7 +4,7 @@
 #include "ops/grouped_gemm/sm90_multiply.cuh"
 
 /* A warp sets up one barrier at a time, so each takes a few. */
-FV_DEVICE void set_up_barriers(control *c, bool packed) {
+FV_DEVICE void set_up_barriers(control *c, bool packed, bool plain) {
     const int i = fv_uniform((int)threadIdx.x / 32), stage = i - RING;
     static_assert(RING + STAGES == THREADS / 32, "a warp for each");
     if (fv_lane() == 0) {
@@ -13,8 +13,9 @@ FV_DEVICE void set_up_barriers(control *c, bool packed) {
                 init(&c->empty[stage], 8 * release_arrivals(packed));
         else
             init(&c->ticket[i], 1), init(&c->ready[i], 1), init(&c->started[i], 1);
-        if (i < 2) init(&c->stagings[i].full, FV_WARPGROUP), init(&c->stagings[i].empty, 32);
-        if (i == 2) init(&c->wanted, 1);
+        if (plain && i < 2) init(&c->stagings[i].full, FV_WARPGROUP), init(&c->stagings[i].empty, 32);
+        if (!plain && i < STAGES) init(&c->finished[i], 2 * FV_WARPGROUP);
+        if (i == 2) init(&c->wanted, 1), init(&c->noted, 32);
     }
     fv_fence_async_shared();
 }
@@ -24,7 +25,7 @@ FV_KERNEL(THREADS, 1)
 grouped_product_sm90(FV_PARAMS(sm90_params) p) {
     if constexpr (BITS < 16)
         if (p.product.expands_beside) expand_beside<BITS>(p);
-    set_up_barriers(&shared<BITS>()->c, BITS < 16);
+    set_up_barriers(&shared<BITS>()->c, BITS < 16, PLAIN);
     fv_cluster_sync();
     const int warp = fv_uniform((int)threadIdx.x / 32);
     if (warp < 8) {
@@ -32,11 +33,12 @@ grouped_product_sm90(FV_PARAMS(sm90_params) p) {
         multiply_tiles<BITS, PLAIN>(p, warp / 4);
     } else {
         fv_registers_release<56>();
-        if (warp == 8) fetch_tiles<BITS>(p);
+        if (warp == 8) fetch_tiles<BITS, PLAIN>(p);
         const int storers = p.only_mapped ? 2 : 1;
-        if (warp == 9) copy_tiles<BITS>(p);
+        if (warp == 9) copy_tiles<BITS, PLAIN>(p);
         if (warp == 10) draw_tiles<PLAIN>(p, &shared<BITS>()->c);
         if (PLAIN && (warp == 11 || (warp == 9 && storers == 2))) store_tiles<BITS>(p, warp == 9, storers);
+        if (!PLAIN && warp == 11 && p.in_pieces) store_pieces<BITS>(p);
     }
     fv_cluster_sync();
 }
@@ -55,6 +57,40 @@ static fv_status map_operands(sm90_params *p) {
         FV_TRY(map_tensor(&p->right_map, &p->right_mapped, q.right.data, FV_TILE_ROWS, q.wgrad));
     p->only_mapped = p->left_mapped && p->right_mapped && (!q.wgrad || (left.transposed && right.transposed));
     return FV_OK;
+}
+
+/* A map cannot repeat one row of the GLU's input for every token. */
+static bool leaves_in_pieces(const fv_product &p) {
+    const fv_results &r = p.results;
+    if (fv_max(p.left_layout.rows, p.wgrad ? p.right_layout.rows : 0) >= FV_MAX_EXTENT / 4) return false;
+    if (p.wgrad) return r.out.dtype == FV_FLOAT32 && !fv_present(&r.out_addresses);
+    for (const fv_tensor *t : {&r.out, &r.pre, &r.d_pre})
+        if (fv_present(t) && t->dtype != FV_BFLOAT16) return false;
+    if (fv_present(&r.pre) && r.pre.shape[0] > 1 && r.pre.stride[0] == 0) return false;
+    return !fv_present(&r.bias) && (r.activation.kind == FV_SWIGLU || r.activation.kind == FV_CLAMPED_GLU);
+}
+
+/* Part `index` of the columns of bfloat16 rows, in `parts`. The map has a matrix of the 64 rows before each
+ * one, so that a box can stop at any token. No box has a row before the first. */
+static fv_status map_tokens(fv_tensor_map *map, const fv_tensor &t, int parts, int index) {
+    if (!fv_present(&t)) return FV_OK;
+    const int64_t bytes = 2 * t.shape[1] / parts, pitch = 2 * (t.shape[0] > 1 ? t.stride[0] : t.shape[1]);
+    const void *start = (const void *)((uintptr_t)t.data + index * bytes - FV_TILE_ROWS * (uintptr_t)pitch);
+    return fv_map_stack(map, {start, t.shape[0] + 1, FV_TILE_ROWS, bytes, pitch, pitch}, FV_TILE_ROWS);
+}
+
+static fv_status map_pieces(sm90_params *p) {
+    const fv_results &r = p->product.results;
+    const int64_t *shape = r.out.shape, pitch = 4 * shape[2];
+    if (p->product.wgrad)
+        return fv_map_floats(&p->out_map, {r.out.data, shape[0], shape[1], pitch, shape[1] * pitch, pitch},
+                             FV_TILE_ROWS);
+    const int parts = r.activation.interleaved ? 1 : 2;
+    for (int side = 0; side < 2; side++) {
+        FV_TRY(map_tokens(&p->pre_maps[side], r.pre, parts, side % parts));
+        FV_TRY(map_tokens(&p->d_pre_maps[side], r.d_pre, parts, side % parts));
+    }
+    return map_tokens(&p->out_map, r.out, 1, 0);
 }
 
 /* A multiprocessor stores 32 bytes a clock, and so expands a row of the right operand in about the time that
@@ -97,10 +133,11 @@ static fv_status multiply_window(const fv_product &product, const fv_call *call)
     if (done) return FV_OK;
     sm90_params p = {};
     p.product = product;
-    p.epilogue = fv_is_usual(&r) ? r.activation.kind : (int32_t)FV_ANY_RESULTS;
     p.product.clears_beside = true;
+    p.in_pieces = leaves_in_pieces(product);
     plan_expansion(&p, clusters);
     FV_TRY(map_operands(&p));
+    if (p.in_pieces) FV_TRY(map_pieces(&p));
     if (is_plain(r) && !fv_present(&r.out_addresses))
         FV_TRY(map_tensor(&p.out_map, &p.out_mapped, r.out, FV_TILE_ROWS, false));
 

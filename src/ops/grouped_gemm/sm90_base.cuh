@@ -50,7 +50,7 @@ static inline fv_status map_tensor(fv_tensor_map *map, bool *mapped, const fv_te
 }
 
 static inline bool is_plain(const fv_results &r) {
-    if (fv_present(&r.pre) || fv_present(&r.amax) || fv_present(&r.bias)) return false;
+    if (fv_present(&r.pre) || fv_present(&r.bias)) return false;
     return r.out.dtype != FV_FLOAT32 && !r.accumulate && r.activation.kind == FV_IDENTITY;
 }
 

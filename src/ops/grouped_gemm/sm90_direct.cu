@@ -51,7 +51,7 @@ FV_KERNEL(32, 1) grouped_zero_counter(FV_PARAMS(counter_params) p) {
 
 static bool is_direct(const fv_product &q) {
     const fv_results &r = q.results;
-    for (const fv_tensor *t : {&q.addresses.data, &r.out_addresses, &r.row_scale, &r.prob,
+    for (const fv_tensor *t : {&q.addresses.data, &r.out_addresses, &r.row_scale, &r.prob, &r.amax,
                                &q.left.global_scale, &q.right.global_scale})
         if (fv_present(t)) return false;
     return !fv_is_packed(&q) && is_plain(r) && r.out.dtype == FV_BFLOAT16 && q.experts <= MOST_EXPERTS &&

@@ -4,40 +4,17 @@
 #include "ops/grouped_gemm/gpu_finish.cuh"
 #include "ops/grouped_gemm/sm90_expand.cuh"
 
-/* The tickets that a cluster has drawn and not yet used. */
-struct hand {
-    int next, end;
-};
-
-/* With more, more clusters at once would wait for operands to come from memory. */
-enum { LARGEST_HAND = 2 };
-
-/* Tickets in a row mostly have one left tile. Hands shrink towards the end, and even one of the deepest tiles
- * is only a third of a cluster's share. */
-FV_DEVICE int hand_size(const sm90_params &p, const fv_list &list) {
-    const fv_product &q = p.product;
-    if (!keeps_left(p) || !list.shallow || !list.last_end) return 1;
-    const float clusters = (float)cluster_count(),
-                per_span = (float)(fv_tickets_across(&q, CLUSTER) * fv_right_tiles(&q));
-    const float left = per_span * (float)list.count - clusters - (float)*(volatile int32_t *)&q.queue->drawn;
-    const float deepest = per_span * __fdividef((float)list.last_end, (float)list.spans[0].count);
-    return max(min((int)__fdividef(fminf(left, deepest), 3.0f * clusters), (int)LARGEST_HAND), 1);
-}
-
 /* Gives both blocks the cluster's next ticket from the counter, which has given it `count` before. */
-FV_DEVICE int draw_ticket(const sm90_params &p, const fv_list &list, control *c, uint32_t count, hand *h) {
+FV_DEVICE int draw_ticket(const sm90_params &p, control *c, uint32_t count) {
+    int ticket = 0;
     if (cluster_rank() == 0) {
-        const int size = h->next == h->end ? fv_uniform(hand_size(p, list)) : 0;
         const uint32_t tiles = count + !stays_to_expand(p);
         if (tiles > 0) await(&c->wanted, ~tiles & 1);
-        if (size) {
-            const int drawn = fv_uniform(fv_lane() == 0 ? atomicAdd(&p.product.queue->drawn, size) : 0);
-            h->next = cluster_count() - p.expanders + drawn;
-            h->end = h->next + size;
-        }
+        ticket = cluster_count() - p.expanders +
+                 fv_uniform(fv_lane() == 0 ? atomicAdd(&p.product.queue->drawn, 1) : 0);
     }
     const uint32_t slot = count % RING;
-    return fv_pass_ticket(cluster_rank(), h->next++, &c->tickets[slot], &c->ticket[slot], count / RING & 1);
+    return fv_pass_ticket(cluster_rank(), ticket, &c->tickets[slot], &c->ticket[slot], count / RING & 1);
 }
 
 /* A kernel's code comes from device memory, and the first tile would wait for each warp's in turn. So while
@@ -51,7 +28,7 @@ FV_DEVICE void rehearse(const fv_product &q, control *c) {
     fv_arrive(&c->ready[0]);
 }
 
-/* For a weight gradient that is added to. */
+/* For a weight gradient that is added to, but not in pieces. */
 FV_DEVICE void prefetch_out(const fv_product &q, const fv_tile &tile) {
     const fv_tensor &out = q.results.out;
     const fv_area area = fv_area_of(q, tile, 0, 0);
@@ -73,17 +50,17 @@ FV_DEVICE void draw_tiles(const sm90_params &p, control *c) {
     if (first && fv_lane() == 0) rehearse(q, c);
     fv_await_previous_kernel();
     const fv_list list = fv_list_of(q);
-    hand h = {};
     for (uint32_t number = first, drawn = 0;; number++) {
         fv_tile *tile = &c->tiles[number % RING];
-        const int ticket = number > first || stays_to_expand(p) ? draw_ticket(p, list, c, drawn++, &h)
+        const int ticket = number > first || stays_to_expand(p) ? draw_ticket(p, c, drawn++)
                                                                 : (int)blockIdx.x / CLUSTER - p.expanders;
         if (fv_lane() == 0)
             *tile = fv_tile_at(q, list, ticket, {CLUSTER, cluster_rank(), cluster_count(), !p.only_mapped});
         __syncwarp();
         if (q.expands_beside && tile->depth > 0) await_expansion(q, list.spans[tile->span]);
         if (fv_lane() == 0) fv_arrive(&c->ready[number % RING]);
-        if (!PLAIN && number > 0 && q.results.accumulate) prefetch_out(q, c->tiles[(number - 1) % RING]);
+        if (!PLAIN && number > 0 && q.results.accumulate && !p.in_pieces)
+            prefetch_out(q, c->tiles[(number - 1) % RING]);
         if (tile->depth < 0) break;
     }
     if (fv_clears(&q))

@@ -1,7 +1,7 @@
 /* The warps that load a tile's stages. */
 #pragma once
 
-#include "ops/grouped_gemm/sm90.cuh"
+#include "ops/grouped_gemm/sm90_pieces.cuh"
 
 /* How many of a tile's stages come by tensor map. Each of a row's copies must start on a 16-byte boundary,
  * and only the maps of transposed operands can stop at an expert's last token. They pad the stage at its
@@ -71,27 +71,12 @@ FV_DEVICE int plan_draw(control *c, const fv_tile &tile, int stages) {
     return -1;
 }
 
-/* The left tile that the last `stages` stages were of. */
-struct streak {
-    int span, row, depth, stages;
-};
-
-/* Whether each of a tile's left stages is in its slot already. */
-FV_DEVICE bool extend_streak(streak *same, const fv_tile &tile, int stages) {
-    if (tile.span != same->span || tile.left_row != same->row || tile.depth != same->depth)
-        *same = {tile.span, tile.left_row, tile.depth, 0};
-    same->stages += stages;
-    return same->stages - stages >= STAGES && STAGES % stages == 0;
-}
-
-FV_DEVICE void fetch_bfloat16_tile(const sm90_params &p, const fv_tile &tile, streak *same, ring_place *at) {
+FV_DEVICE void fetch_bfloat16_tile(const sm90_params &p, const fv_tile &tile, ring_place *at) {
     const fv_product &q = p.product;
     shared_layout<16> *s = shared<16>();
     const int lane = fv_lane(), stages = fv_stage_count(tile.depth), draw = plan_draw(&s->c, tile, stages);
     const int right_bytes = tile_width<16>(q, tile) * FV_PANEL_ROW_BYTES;
-    const int lefts = keeps_left(p) && extend_streak(same, tile, stages)
-                          ? 0
-                          : mapped_stages(p, tile, p.left_mapped, q.left_layout);
+    const int lefts = mapped_stages(p, tile, p.left_mapped, q.left_layout);
     const int rights = mapped_stages(p, tile, p.right_mapped, q.right_layout);
     const int padding = q.wgrad ? stages * FV_STAGE_DEPTH - tile.depth : 0;
     const uint64_t policy = fv_cache_policy(tile.left_once);
@@ -143,17 +128,17 @@ FV_DEVICE void fetch_expanded_tile(const sm90_params &p, const fv_tile &tile, ri
     }
 }
 
-template <int BITS>
+template <int BITS, bool PLAIN>
 FV_DEVICE void fetch_tiles(const sm90_params &p) {
     ring_place at = {0, 0};
-    streak same = {};
     for (uint32_t number = 0;; number++) {
         const fv_tile &tile = await_tile(&shared<BITS>()->c, number);
         if (tile.depth < 0) return;
         if constexpr (BITS == 16)
-            fetch_bfloat16_tile(p, tile, &same, &at);
+            fetch_bfloat16_tile(p, tile, &at);
         else
             fetch_expanded_tile<BITS>(p, tile, &at);
+        if (!PLAIN && p.in_pieces) fetch_pieces<BITS>(p, tile, &at);
     }
 }
 
@@ -272,7 +257,7 @@ FV_DEVICE void copy_bfloat16_tile(const sm90_params &p, const fv_tile &tile, rin
     }
 }
 
-template <int BITS>
+template <int BITS, bool PLAIN>
 FV_DEVICE void copy_tiles(const sm90_params &p) {
     ring_place at = {0, 0};
     for (uint32_t number = 0; !p.only_mapped; number++) {
@@ -286,5 +271,6 @@ FV_DEVICE void copy_tiles(const sm90_params &p) {
             fetch_packed_tile<BITS, true>(p, tile, &at);
         else
             fetch_packed_tile<BITS, false>(p, tile, &at);
+        if (!PLAIN && p.in_pieces) pass_pieces<BITS>(tile, &at);
     }
 }

@@ -3,7 +3,7 @@
 
 #include "gpu/ptx/wgmma.cuh"
 #include "ops/grouped_gemm/gpu_packed.cuh"
-#include "ops/grouped_gemm/sm90_store.cuh"
+#include "ops/grouped_gemm/sm90_finish.cuh"
 
 struct worker {
     int group;
@@ -13,18 +13,6 @@ struct worker {
 
     half_result held; /* of the tile before */
 };
-
-/* A warp is done with a stage, and lane r tells block r. A packed one the lanes have read themselves, so each
- * tells its own block: racecheck lets no lane answer for another, whatever barrier lies between. */
-FV_RULE int release_arrivals(bool packed) { return packed ? 32 + CLUSTER - 1 : CLUSTER; }
-
-template <int BITS>
-FV_DEVICE void release(control *c, int slot) {
-    const uint32_t barrier = fv_shared_address(&c->empty[slot]);
-    if (BITS < 16) fv_mbarrier_arrive(barrier);
-    if (fv_lane() < CLUSTER && (BITS == 16 || fv_lane() != cluster_rank()))
-        fv_cluster_arrive(fv_lane(), barrier);
-}
 
 /* Once a tile's first products are under way, the other group may start, and `held` is staged. */
 template <bool PLAIN, typename Stage>
@@ -44,10 +32,11 @@ FV_DEVICE void for_each_stage(const sm90_params &p, const worker &w, Stage multi
 /* ptxas serialises every wgmma if two main loops share an accumulator, so each has its own. The factors of
  * the thread's two rows are for packed operands: see scale_sums. */
 template <int BITS, int COUNT>
-FV_DEVICE void end_tile(control *c, float2 factors, int slot, float (&d)[COUNT], float (&sums)[128]) {
+FV_DEVICE void end_tile(control *c, float2 factors, int slot, int lane, float (&d)[COUNT],
+                        float (&sums)[128]) {
     fv_wgmma_wait<0>();
     fv_wgmma_pin(d);
-    release<BITS>(c, slot);
+    release<BITS>(c, slot, lane);
 #pragma unroll
     for (int e = 0; e < 128; e++)
         sums[e] = e < COUNT ? (BITS == 16 ? d[e] : d[e] * (e & 2 ? factors.y : factors.x)) : 0.0f;
@@ -81,11 +70,11 @@ FV_DEVICE void multiply_bfloat16(const sm90_params &p, worker *w, float (&sums)[
                 fv_descriptor_advance(right, step * step_bytes(RIGHT_TRANSPOSED)), stage > 0 || step > 0);
         fv_wgmma_commit();
         fv_wgmma_wait<1>();
-        if (stage > 0) release<16>(&s->c, previous);
+        if (stage > 0) release<16>(&s->c, previous, fv_lane());
         previous = slot;
         advance(&w->at);
     });
-    end_tile<16>(&s->c, {}, previous, d, sums);
+    end_tile<16>(&s->c, {}, previous, fv_lane(), d, sums);
 }
 
 /* The main loops of a packed format. The usual one is NVFP4, or E4M3 that is not transposed. */
@@ -146,15 +135,17 @@ FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[12
                 d, a, fv_descriptor_advance(right, step * step_bytes(false)), true);
             fv_wgmma_commit();
             fv_wgmma_wait<1>();
-            if (step == 0 && stage > 0) release<BITS>(&s->c, previous);
+            if (step == 0 && stage > 0) release<BITS>(&s->c, previous, decoder.lane);
         }
         previous = at.slot;
     } while (++stage < w->stages);
     const float factor = s->c.tiles[w->number % RING].factor;
     float2 factors = make_float2(factor, factor);
-    if (BITS == 8 && __ballot_sync(~0u, fv_has_specials(notes[0])) >> (fv_lane() & ~3) & 15) factors.x = NAN;
-    if (BITS == 8 && __ballot_sync(~0u, fv_has_specials(notes[1])) >> (fv_lane() & ~3) & 15) factors.y = NAN;
-    end_tile<BITS>(&s->c, factors, previous, d, sums);
+    if (BITS == 8 && __ballot_sync(~0u, fv_has_specials(notes[0])) >> (decoder.lane & ~3) & 15)
+        factors.x = NAN;
+    if (BITS == 8 && __ballot_sync(~0u, fv_has_specials(notes[1])) >> (decoder.lane & ~3) & 15)
+        factors.y = NAN;
+    end_tile<BITS>(&s->c, factors, previous, decoder.lane, d, sums);
 }
 
 template <int BITS, bool PLAIN, int CODES>
@@ -207,8 +198,6 @@ FV_DEVICE void multiply_tiles(const sm90_params &p, int group) {
         w.stages = fv_stage_count(w.depth);
 
         const own_scales own = scaled ? load_own_scales(r, tile) : own_scales{};
-        const fv_row_factors factors =
-            PLAIN ? fv_row_factors{} : fv_load_row_factors(r, own_strip(p.product, tile, group, 0));
         const int width = fv_uniform(tile_width<BITS>(p.product, tile));
         if (BITS == 16 && group == 1) await(&s->c.started[w.number % RING], w.number / RING & 1);
         float sums[128];
@@ -216,12 +205,10 @@ FV_DEVICE void multiply_tiles(const sm90_params &p, int group) {
         if (BITS == 16) scale_sums(tile.factor, sums);
         if constexpr (PLAIN) {
             stage_result<BITS>(p.product, group, w.number, &own, sums, &w.held);
-        } else if (p.epilogue == FV_SWIGLU) {
-            finish_tile<FV_SWIGLU>(p.product, tile, group, s->stagings[group], factors, sums);
-        } else if (p.epilogue == FV_CLAMPED_GLU) {
-            finish_tile<FV_CLAMPED_GLU>(p.product, tile, group, s->stagings[group], factors, sums);
+        } else if (p.in_pieces) {
+            finish_pieces<BITS>(p, w.number, group, &w.at, sums);
         } else {
-            finish_tile<FV_ANY_RESULTS>(p.product, tile, group, s->stagings[group], factors, sums);
+            finish_tile(p.product, tile, group, s->stagings[group], sums);
         }
     }
     if (PLAIN && shared_layout<BITS>::PARTS == 2 && w.number) stage_held<BITS>(p.product, group, w.held);

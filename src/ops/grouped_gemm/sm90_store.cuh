@@ -5,6 +5,19 @@
 #include "ops/grouped_gemm/gpu_finish.cuh"
 #include "ops/grouped_gemm/sm90.cuh"
 
+/* The token of accumulator element e, counted from the thread's first. */
+FV_RULE constexpr int token_of(int e) { return e / 4 * 8 + e % 2; }
+
+/* Among the thread's sums, those of `tokens` count, from its first on. STEP 4 takes only the first of its
+ * rows. */
+template <int COUNT, int STEP = 2>
+FV_DEVICE void note_largest(uint32_t *largest, int tokens, const float *x) {
+#pragma unroll
+    for (int e = 0; e < COUNT; e += STEP)
+        for (int i = e; i < e + 2; i++)
+            if (token_of(i) < tokens) *largest = max(*largest, fv_magnitude_bits(x[i]));
+}
+
 /* ---- A plain result ----
  *
  * Beside bfloat16 stages the staging has room for half of it. The other half then waits in registers until
@@ -42,6 +55,19 @@ FV_DEVICE void scale_tokens(float *token_scales, int group, own_scales own, floa
         d[e] *= pair.x, d[e + 1] *= pair.y, d[e + 2] *= pair.x, d[e + 3] *= pair.y;
     }
     sync_group(group);
+}
+
+FV_DEVICE void report_largest(const fv_product &q, const fv_tile &tile, const float (&d)[128]) {
+    const int rows = q.left_layout.rows - tile.left_row - (int)(fv_thread_here() / 32 * 16);
+    const int tokens = fv_uniform(tile.right_rows), own = (int)(fv_thread_here() % 4 * 2);
+    uint32_t of_rows[2] = {};
+#pragma unroll
+    for (int first = 0; first < FV_RIGHT_ROWS; first += 32) {
+        if (first >= tokens) break;
+        for (int i = 0; i < 2; i++)
+            note_largest<16, 4>(&of_rows[i], tokens - first - own, d + first / 2 + 2 * i);
+    }
+    fv_report_largest(q.results, tile.expert, {{max(rows > 0 ? of_rows[0] : 0, rows > 8 ? of_rows[1] : 0)}});
 }
 
 struct half_result {
@@ -86,6 +112,7 @@ FV_DEVICE void stage_result(const fv_product &q, int group, uint32_t number, con
     half_result first;
     fv_pipe_reserve(pipe, PARTS * number);
     if (has_token_scales(q.results)) scale_tokens((float *)staging, group, *own, sums);
+    if (fv_present(&q.results.amax)) report_largest(q, shared<BITS>()->c.tiles[number % RING], sums);
     if (q.results.out.dtype == FV_BFLOAT16)
         round_result<FV_BFLOAT16>(sums, &first, held);
     else
@@ -169,16 +196,15 @@ FV_DEVICE void stage_piece(char *piece, const float *d) {
     }
 }
 
-/* `factors` are the first piece's. If ptxas cannot see that a warp's branches here are uniform, it takes the
+/* If ptxas cannot see that a warp's branches here are uniform, it takes the
  * main loops for divergent too, and keeps their counters out of uniform registers. */
-template <int KIND>
 FV_DEVICE void finish_tile(const fv_product &q, const fv_tile &tile, int group, char *piece,
-                           fv_row_factors factors, float (&d)[128]) {
+                           float (&d)[128]) {
     const int pieces = fv_uniform((tile.right_rows + FV_TILE_ROWS - 1) / FV_TILE_ROWS);
     if (!pieces) return;
-    const bool flipped = KIND != FV_ANY_RESULTS || q.flipped;
+    fv_row_factors factors = fv_load_row_factors(q.results, own_strip(q, tile, group, 0));
     const auto stage = [&](const float *sums) {
-        flipped ? stage_piece<true>(piece, sums) : stage_piece<false>(piece, sums);
+        q.flipped ? stage_piece<true>(piece, sums) : stage_piece<false>(piece, sums);
     };
     /* Out of the loop, the first piece leaves its registers to the epilogue. */
     stage(d);
@@ -189,8 +215,7 @@ FV_DEVICE void finish_tile(const fv_product &q, const fv_tile &tile, int group, 
         sync_group(group);
         fv_area area = own_strip(q, tile, group, i);
         area.rows = fv_uniform(area.rows), area.columns = fv_uniform(area.columns);
-        fv_finish_strip<true, KIND>(q, tile, piece + fv_warp_in_group() * FV_STRIP_BYTES, area, factors,
-                                    &largest);
+        fv_finish_strip<true>(q, tile, piece + fv_warp_in_group() * FV_STRIP_BYTES, area, factors, &largest);
         sync_group(group);
         if (i + 1 == pieces) break;
         if (i == 0) stage(d + 32);

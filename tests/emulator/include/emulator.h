@@ -91,7 +91,7 @@ struct Tile {
     int row_bytes = 128;
 };
 void tile_load(int rank, uint32_t to, const Tile &from, uint32_t barrier, Site site);
-void tile_store(const Tile &to, uint32_t from, Site site);
+void tile_store(const Tile &to, uint32_t from, Site site, bool adds_floats = false);
 void bulk_store(void *to, uint32_t from, uint32_t bytes, Site site);
 void bulk_commit();
 void bulk_wait(int pending);

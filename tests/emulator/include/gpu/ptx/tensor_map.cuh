@@ -29,6 +29,10 @@ static inline fv_status fv_map_stack(fv_tensor_map *map, fv_stack s, int tile_ro
     return FV_OK;
 }
 
+static inline fv_status fv_map_floats(fv_tensor_map *map, fv_stack stack, int tile_rows) {
+    return fv_map_stack(map, stack, tile_rows);
+}
+
 static inline fv_status fv_map_rows(fv_tensor_map *map, const void *data, int64_t rows, int row_bytes,
                                     int64_t stride_bytes, int tile_rows) {
     return fv_map_stack(map, {data, 1, rows, row_bytes, 0, stride_bytes}, tile_rows);
@@ -77,4 +81,10 @@ FV_DEVICE void fv_bulk_load(uint32_t to, const void *from, uint32_t bytes, uint3
 FV_DEVICE void fv_stack_store(const fv_tensor_map *map, fv_stack_place at, uint32_t from, uint64_t, FV_SITE) {
     if (at.row < 0) emu::fail(site, "a store at row %d", at.row);
     emu::tile_store(fv_tile_of(map, at, site), from, site);
+}
+
+FV_DEVICE void fv_stack_store_floats(const fv_tensor_map *map, fv_stack_place at, uint32_t from, bool add,
+                                     FV_SITE) {
+    if (at.row < 0) emu::fail(site, "a store at row %d", at.row);
+    emu::tile_store(fv_tile_of(map, at, site), from, site, add);
 }
