@@ -92,6 +92,13 @@ def test_wgrad_of_few_tokens_in_many_tiles(lib, counts, m, n):
     check_wgrad_of_activations(lib, counts, m, n)
 
 
+@params("counts", [[2310, 0, *[1] * 33, 257]], [[70000, 3, 0, 4400, *[300] * 40]])
+def test_every_token_is_in_one_tile(lib, counts):
+    """Experts of several bands, and more experts and tiles than those who list them."""
+    case = Tokens.of("mxfp8", counts, 8, 32, spare=3, exact=True)
+    assert torch.equal(case.forward(lib, BF16)["out"], case.forward_reference()["out"].to(BF16))
+
+
 @params("name", ["nvfp4", "mxfp8"], ["mxfp4"])
 def test_expansion_beside_the_product_on_one_cluster(lib, name):
     """The spare tokens make the host take the products for long ones."""

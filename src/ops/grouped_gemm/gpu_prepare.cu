@@ -30,37 +30,48 @@ FV_DEVICE fv_span span_of_token(const fv_product &p, int32_t token) {
     return {p.experts, end, 0};
 }
 
-/* The first of `parts` that are as even as can be. */
-FV_DEVICE int first_share(int amount, int parts) {
-    return (int)((uint32_t)(amount + parts - 1) / (uint32_t)parts);
+/* `amount` in `parts` that are as even as can be, the larger ones first. */
+struct shares {
+    uint32_t each, larger;
+};
+
+FV_DEVICE shares share_out(uint32_t amount, uint32_t parts) { return {amount / parts, amount % parts}; }
+FV_DEVICE int start_of(shares s, uint32_t part) { return (int)(part * s.each + min(part, s.larger)); }
+FV_DEVICE uint32_t parts_of(int amount, uint32_t size) { return ((uint32_t)amount + size - 1) / size; }
+
+/* Tile `index` of an expert, whose first is number `first`. Its tokens are shared evenly among its tiles, in
+ * whole panels, since a narrow tile waits for its weights. */
+FV_DEVICE fv_span tile_of(fv_span expert, int first, uint32_t index) {
+    const uint32_t tiles = parts_of(expert.count, FV_RIGHT_ROWS);
+    const shares panels = share_out(parts_of(expert.count, FV_TILE_ROWS), tiles);
+    const shares bands = share_out(tiles, parts_of((int)tiles, FV_TALLEST_BAND));
+    const int skipped = FV_TILE_ROWS * start_of(panels, index),
+              end = min(FV_TILE_ROWS * start_of(panels, index + 1), expert.count);
+    const uint32_t band = index < bands.larger * (bands.each + 1) ? index / (bands.each + 1)
+                                                                  : (index - bands.larger) / bands.each;
+    return {expert.expert, expert.begin + skipped, end - skipped, first + start_of(bands, band),
+            (int32_t)(bands.each + (band < bands.larger))};
 }
 
-/* An expert's tokens are shared evenly among its tiles, in whole panels, since a narrow tile waits for its
- * weights. */
-FV_DEVICE void list_tiles_of(const fv_product &p, fv_span span, int first, int tiles) {
-    int left = span.count;
-#pragma unroll 1
-    for (int i = 0; i < tiles; i++) {
-        span.count = min(left, FV_TILE_ROWS * first_share(first_share(left, FV_TILE_ROWS), tiles - i));
-
-        if (first + i == span.top + span.height || i == 0)
-            span.top = first + i,
-            span.height = first_share(tiles - i, first_share(tiles - i, FV_TALLEST_BAND));
-        p.spans[first + i] = span;
-        span.begin += span.count, left -= span.count;
-    }
-}
-
+/* For the whole block. A thread takes a tile, and asks the lane that has its expert. */
 FV_DEVICE void list_token_tiles(const fv_product &p) {
     int32_t end = 0, total = 0;
     for (int first = 0; first < p.experts; first += 32) {
         const fv_span span = next_experts(p, first, &end);
         const int32_t begin = max(span.begin, p.first),
                       count = max(min(span.begin + span.count, p.first + p.count) - begin, 0);
-        const int tiles = first_share(count, FV_RIGHT_ROWS);
-        list_tiles_of(p, {span.expert, begin, count}, fv_take_places(tiles, &total), tiles);
+        const int32_t listed = total, place = fv_take_places((int32_t)parts_of(count, FV_RIGHT_ROWS), &total);
+        for (int32_t tile = listed + (int)threadIdx.x; tile - fv_lane() < total; tile += THREADS) {
+            int lane = 0;
+#pragma unroll
+            for (int step = 16; step; step /= 2)
+                lane += __shfl_sync(~0u, place, lane + step) <= tile ? step : 0;
+            const fv_span own = {first + lane, __shfl_sync(~0u, begin, lane), __shfl_sync(~0u, count, lane)};
+            const int32_t own_place = __shfl_sync(~0u, place, lane);
+            if (tile < total) p.spans[tile] = tile_of(own, own_place, (uint32_t)(tile - own_place));
+        }
     }
-    if (fv_lane() == 0) *p.queue = {total, 0, end};
+    if (threadIdx.x == 0) *p.queue = {total, 0, end};
 }
 
 /* Four classes to each power of two, the largest counts first. */
@@ -171,10 +182,10 @@ FV_KERNEL(THREADS, 4) grouped_prepare(FV_PARAMS(prepare_params) params) {
         expand<8>(p, block - params.clearers);
     else if (block >= 0)
         clear_unwritten(p, block, params.clearers);
-    else if (threadIdx.x < 32 && p.wgrad)
-        list_experts_by_size(p);
-    else if (threadIdx.x < 32)
+    else if (!p.wgrad)
         list_token_tiles(p);
+    else if (threadIdx.x < 32)
+        list_experts_by_size(p);
 }
 
 fv_status fv_prepare_window(const fv_product &p, const fv_call *call) {
