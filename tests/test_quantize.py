@@ -306,7 +306,7 @@ def test_quantising_twice_gives_the_bits_of_two_calls(lib, name, dtype, shape, c
     if counts is not None:
         source["ends"] = torch.tensor(counts, dtype=torch.int64).cumsum(0)
         source["padded_ends"] = Output((len(counts),), torch.int32)
-    shared = {"encode_scale": torch.full((batch, 1, 1), 0.37)} if dtype == F32 else {}
+    shared = {"encode_scale": 0.37 + torch.rand(batch, 1, 1)} if dtype == F32 else {}
     length = more.get("length", round_up(tokens + 127 * len(counts or []), 16 if counts is None else 128))
     first = coded_outputs(
         name,
@@ -342,6 +342,10 @@ def test_quantising_twice_gives_the_bits_of_two_calls(lib, name, dtype, shape, c
             "swapped must have the types and the block",
         ),
         ({"encode_scale": torch.ones(1, 64, 1)}, "encode_scale must have one entry for each matrix at most"),
+        (
+            {"encode_scale": torch.ones(1, 1, 1), "swapped_global_scale": Output((1, 32, 1), F32)},
+            "swapped's global_scale must have the shape of encode_scale",
+        ),
     ],
 )
 def test_quantising_twice_names_a_bad_argument(lib, changes, message):

@@ -79,7 +79,7 @@ FV_API fv_status fv_quantize(const fv_quantize_args *args, void *work, size_t by
 typedef struct {
     size_t size;
     fv_unquantized in;
-    fv_tensor encode_scale; /* [B or 1,1,1], for both results; optional */
+    fv_tensor encode_scale; /* [B or 1,1,1], as both global scales then are; optional */
     fv_quantized out;
     fv_tensor padded_ends;
     fv_quantized swapped; /* of x as [B,K,R], with no ends and no transform, in the format of `out` */

@@ -188,7 +188,7 @@ static fv_status find_ends(const fv_tile_job *job, int32_t *padded_ends, const f
 
 static fv_status set_global_scales(const fv_global_job *job, const fv_call *call) {
     (void)call;
-    for (int64_t i = 0; i < job->count; i++) fv_set_global_scale(job, i);
+    for (int64_t i = 0; i < job->counts[0] + job->counts[1]; i++) fv_set_global_scale(job, i);
     return FV_OK;
 }
 

@@ -224,7 +224,7 @@ FV_KERNEL(THREADS, 1) walk_offsets(FV_PARAMS(ends_params) p) {
 
 FV_KERNEL(THREADS, 1) invert_scales(FV_PARAMS(fv_global_job) job) {
     const int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x;
-    if (i < job.count) fv_set_global_scale(&job, i);
+    if (i < job.counts[0] + job.counts[1]) fv_set_global_scale(&job, i);
 }
 
 static fv_status zero(void *data, size_t bytes, const fv_call *call) {
@@ -237,7 +237,8 @@ static fv_status find_ends(const fv_tile_job *job, int32_t *padded_ends, const f
 }
 
 static fv_status set_global_scales(const fv_global_job *job, const fv_call *call) {
-    return fv_launch(invert_scales, fv_ceil_div(job->count, THREADS), THREADS, 0, call, *job);
+    return fv_launch(invert_scales, fv_ceil_div(job->counts[0] + job->counts[1], THREADS), THREADS, 0, call,
+                     *job);
 }
 
 /* Enough to reach the swapped tensor's last row of scales, however the experts are padded. */

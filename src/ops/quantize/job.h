@@ -152,18 +152,21 @@ FV_RULE float fv_shared_scale(const fv_tensor *t, const fv_value_tile *tile, int
     return fv_present(t) && tile->values ? ((const float *)t->data)[fv_shared_offset(t, tile, row)] : 1.0f;
 }
 
-/* The global scales and the encode scales that go with them. */
+/* The global scales of one or two results, and the encode scales that go with them. */
 typedef struct {
-    fv_tensor given; /* optional */
-    float *encode;   /* holds the amax at first, unless they are given */
-    float *global;
-    int64_t count;
+    fv_tensor given;  /* optional */
+    float *encode[2]; /* each holds the amax at first, unless they are given */
+    float *global[2];
+    int64_t counts[2];
 } fv_global_job;
 
+/* `i` counts through both. */
 FV_RULE void fv_set_global_scale(const fv_global_job *job, int64_t i) {
+    const int second = i >= job->counts[0];
+    if (second) i -= job->counts[0];
     const float g = fv_present(&job->given)
                         ? ((const float *)job->given.data)[fv_element_offset(&job->given, i)]
-                        : fv_nvfp4_encode_scale(job->encode[i]);
-    job->encode[i] = g;
-    job->global[i] = 1.0f / g;
+                        : fv_nvfp4_encode_scale(job->encode[second][i]);
+    job->encode[second][i] = g;
+    job->global[second][i] = 1.0f / g;
 }

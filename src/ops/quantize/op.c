@@ -158,6 +158,11 @@ static void check_quantize_twice(fv_check *check, void *args) {
                       a->swapped.scales.dtype == a->out.scales.dtype &&
                       a->swapped.block_length == a->out.block_length,
                   "swapped must have the types and the block length of out");
+    const fv_tensor *global = &a->swapped.global_scale;
+    fv_check_that(check,
+                  !fv_present(g) || !fv_present(global) ||
+                      (global->shape[0] == g->shape[0] && global->shape[1] == 1),
+                  "swapped's global_scale must have the shape of encode_scale");
 }
 
 static const fv_op quantize_twice = {"quantize_twice",

@@ -55,21 +55,22 @@ static fv_status encode(fv_tile_job *jobs, int count, const fv_tensor *given, co
     if (jobs->experts)
         FV_TRY(find_ends(jobs, fv_present(padded_ends) ? (int32_t *)padded_ends->data : NULL, call));
     fv_tile_job measures[2];
-    int measured = 0;
-    for (int i = 0; i < count; i++) {
-        if (!fv_present(&jobs[i].coded.global_scale) || fv_present(given)) continue;
-        measures[measured] = jobs[i];
-        measures[measured++].amax = jobs[i].encode_scale;
-        FV_TRY(zero(jobs[i].encode_scale.data, bytes_of(&jobs[i].encode_scale), call));
+    fv_global_job scales = {*given, {NULL, NULL}, {NULL, NULL}, {0, 0}};
+    int scaled = 0;
+    for (const fv_tile_job *job = jobs; job < jobs + count; job++) {
+        if (!fv_present(&job->coded.global_scale)) continue;
+        measures[scaled] = *job, measures[scaled].amax = job->encode_scale;
+        scales.encode[scaled] = (float *)job->encode_scale.data;
+        scales.global[scaled] = (float *)job->coded.global_scale.data;
+        scales.counts[scaled++] = fv_element_count(&job->encode_scale);
     }
-    if (measured) FV_TRY(encode_tiles(measures, measured == 2 ? measures + 1 : NULL, call));
-    for (int i = 0; i < count; i++) {
-        const fv_tensor *global = &jobs[i].coded.global_scale;
-        if (!fv_present(global)) continue;
-        const fv_global_job scales = {*given, (float *)jobs[i].encode_scale.data, (float *)global->data,
-                                      fv_element_count(global)};
-        FV_TRY(set_global_scales(&scales, call));
+    if (scaled && !fv_present(given)) {
+        /* They follow each other in the workspace. */
+        const int64_t floats = scales.encode[scaled - 1] - scales.encode[0] + scales.counts[scaled - 1];
+        FV_TRY(zero(scales.encode[0], (size_t)floats * sizeof(float), call));
+        FV_TRY(encode_tiles(measures, scaled == 2 ? measures + 1 : NULL, call));
     }
+    FV_TRY(set_global_scales(&scales, call));
     return encode_tiles(jobs, count == 2 ? jobs + 1 : NULL, call);
 }
 
