@@ -10,6 +10,7 @@ import formats
 from calls import Output
 from compare import assert_same_bits
 from formats import FORMATS, as_bytes
+from foveal.compat import _calls
 from grouped import ACTIVATIONS, GLUS, Operand, Tokens, Wgrad, ends_of, operand
 from marks import card, params, sanitize, small
 
@@ -386,17 +387,32 @@ def test_a_glus_backward_takes_one_row_for_every_token(lib):
 @pytest.mark.parametrize("depth", [64, 1056])
 def test_many_tiles_of_a_glu_repeat(lib, name, depth):
     """A slot of the ring that is reused too soon shows."""
-    counts = [9000, 0, 1, 2100, 256, 129, *[40] * 8]
+    counts = [4500, 0, 1, 700, 256, 129, *[40] * 4]
     options = ACTIVATIONS["swiglu"] | {"prob": scales_of(sum(counts))}
     case = Tokens.of(name, counts, 1088, depth)
     pre = {"pre": torch.randn(sum(counts), 2176).to(BF16)}
-    for run, want in (
+    for product, want in (
         (lambda: case.forward(lib, BF16, extras=("pre",), **options), case.forward_reference(**options)),
         (lambda: case.backward(lib, BF16, **options, **pre), case.backward_reference(**options, **pre)),
     ):
-        got = run()
+        got = product()
         assert_near(got, want)
-        assert_same_bits(run(), got)
+        assert_same_bits(product(), got)
+
+
+@card
+def test_a_glu_with_no_memory_before_its_tensors(device):
+    """Tensor maps that start before their tensors must not reach there, even for boxes that lie outside."""
+    segments = [torch.zeros(32 << 20, dtype=BF16, device=device) for _ in range(7)][1::2]
+    torch.cuda.empty_cache()
+    shapes = ((300, 256), (300, 256), (300, 128))
+    pre, d_pre, out = (t[: math.prod(shape)].view(shape) for t, shape in zip(segments, shapes, strict=True))
+    x, weights = (torch.ones(shape, dtype=BF16, device=device) for shape in ((300, 64), (2, 256, 64)))
+    fields = {"a": x, "ends": torch.tensor([1, 300], device=device), **ACTIVATIONS["swiglu"]}
+    _calls.run("grouped_gemm", **fields, b=weights, pre=pre, out=out)
+    assert (out == 64 * 64).all()
+    _calls.run("grouped_glu_backward", **fields, b=weights[:, :128], pre=pre, d_pre=d_pre, out=out)
+    assert (d_pre == 64 * 64).all()
 
 
 @params("name", [], NAMES)

@@ -70,13 +70,18 @@ static bool leaves_in_pieces(const fv_product &p) {
     return !fv_present(&r.bias) && (r.activation.kind == FV_SWIGLU || r.activation.kind == FV_CLAMPED_GLU);
 }
 
-/* Part `index` of the columns of bfloat16 rows, in `parts`. The map has a matrix of the 64 rows before each
- * one, so that a box can stop at any token. No box has a row before the first. */
-static fv_status map_tokens(fv_tensor_map *map, const fv_tensor &t, int parts, int index) {
+/* Part `index` of the columns of bfloat16 rows, in `parts`. A result's map has a matrix of the 64 rows before
+ * each one, so that a box can stop at any token. No box has a row before the first, but a load through such a
+ * map can fault all the same. */
+static fv_status map_tokens(fv_tensor_map *map, const fv_tensor &t, bool result, int parts, int index) {
     if (!fv_present(&t)) return FV_OK;
     const int64_t bytes = 2 * t.shape[1] / parts, pitch = 2 * (t.shape[0] > 1 ? t.stride[0] : t.shape[1]);
-    const void *start = (const void *)((uintptr_t)t.data + index * bytes - FV_TILE_ROWS * (uintptr_t)pitch);
-    return fv_map_stack(map, {start, t.shape[0] + 1, FV_TILE_ROWS, bytes, pitch, pitch}, FV_TILE_ROWS);
+    const void *start =
+        (const void *)((uintptr_t)t.data + index * bytes - (result ? FV_TILE_ROWS * pitch : 0));
+    return fv_map_stack(map,
+                        {start, result ? t.shape[0] + 1 : 1, result ? (int64_t)FV_TILE_ROWS : t.shape[0],
+                         bytes, pitch, pitch},
+                        FV_TILE_ROWS);
 }
 
 static fv_status map_pieces(sm90_params *p) {
@@ -87,10 +92,10 @@ static fv_status map_pieces(sm90_params *p) {
                              FV_TILE_ROWS);
     const int parts = r.activation.interleaved ? 1 : 2;
     for (int side = 0; side < 2; side++) {
-        FV_TRY(map_tokens(&p->pre_maps[side], r.pre, parts, side % parts));
-        FV_TRY(map_tokens(&p->d_pre_maps[side], r.d_pre, parts, side % parts));
+        FV_TRY(map_tokens(&p->pre_maps[side], r.pre, !fv_present(&r.d_pre), parts, side % parts));
+        FV_TRY(map_tokens(&p->d_pre_maps[side], r.d_pre, true, parts, side % parts));
     }
-    return map_tokens(&p->out_map, r.out, 1, 0);
+    return map_tokens(&p->out_map, r.out, true, 1, 0);
 }
 
 /* A multiprocessor stores 32 bytes a clock, and so expands a row of the right operand in about the time that

@@ -54,7 +54,7 @@ FV_DEVICE tile_corner corner_of(const fv_tile &tile) {
             fv_uniform(tile.right_rows)};
 }
 
-/* A piece's panel from `column` on, in a map of tokens. */
+/* A piece's panel from `column` on, in the map of a result. */
 FV_DEVICE fv_stack_place token_box(tile_corner t, int piece, int column) {
     const int rows = min(t.right_rows - piece * FV_TILE_ROWS, (int)FV_TILE_ROWS);
     return {t.right_row + piece * FV_TILE_ROWS + rows, FV_TILE_ROWS - rows, 2 * column};
@@ -80,7 +80,9 @@ FV_DEVICE void fetch_pieces(const sm90_params &p, const fv_tile &tile, ring_plac
 #pragma unroll
         for (int i = 0; i < 4 && is_backward(p); i++)
             fv_stack_load(fv_shared_address(s->rights[at->slot]) + i * FV_PANEL_BYTES, &p.pre_maps[i % 2],
-                          side_box(p, t, piece, t.left_row + i / 2 * FV_PANEL_COLUMNS, i % 2), barrier);
+                          {0, t.right_row + piece * FV_TILE_ROWS,
+                           side_box(p, t, piece, t.left_row + i / 2 * FV_PANEL_COLUMNS, i % 2).byte},
+                          barrier);
     }
 }
 
