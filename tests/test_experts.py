@@ -161,6 +161,19 @@ def test_weights_quantised_once(device):
     assert_same(with_gradients(cached, leaves), with_gradients(mlp, leaves, ends, format="nvfp4"))
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+def test_quantised_weights_have_aligned_rows_and_the_same_values(device, name):
+    weights = torch.randn(3, 40, 72, device=device)
+    _, _, forward, backward = foveal.quantize_weights(weights, name)
+    with torch.no_grad():
+        alone = foveal.quantize_weights(weights, name).forward
+    for coded, plain in ((forward, weights), (alone, weights), (backward, weights.mT)):
+        assert coded.data.stride(-2) % 16 == 0
+        assert torch.equal(
+            foveal.dequantize(coded, F32), foveal.dequantize(foveal.quantize(plain, name), F32)
+        )
+
+
 @pytest.mark.parametrize("name", [None, "nvfp4"])
 def test_no_tokens_and_the_gradient_of_a_sum(device, name):
     (x, gate_up, down, _), ends = mlp_inputs(device)

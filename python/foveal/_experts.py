@@ -18,7 +18,7 @@ from ._grouped import (
     wgrad_inputs,
     wgrad_kernel,
 )
-from ._quantize import Format, Quantized, quantize, quantize_twice, recipe_of
+from ._quantize import Format, Quantized, quantize, quantize_aligned, quantize_twice, recipe_of
 from ._registry import lowered, rounded
 
 # Any signs keep a token block's common value from gathering in one place. These are Transformer Engine's.
@@ -41,7 +41,7 @@ def quantize_weights(weights: Tensor, format: Format) -> ExpertWeights:
     """
     if torch.is_grad_enabled():
         return ExpertWeights(weights, format, *quantize_twice(weights, format))
-    return ExpertWeights(weights, format, quantize(weights, format), None)
+    return ExpertWeights(weights, format, quantize_aligned(weights, format), None)
 
 
 def _operands(x: Tensor, ends: Tensor, format: Format | None, by_token: bool, by_feature: bool) -> Any:
@@ -53,7 +53,7 @@ def _operands(x: Tensor, ends: Tensor, format: Format | None, by_token: bool, by
     if format is None:
         return x if by_token else None, x.mT if by_feature else None
     if not by_feature:
-        return quantize(x, format, per_row=True) if by_token else None, None
+        return quantize_aligned(x, format, per_row=True) if by_token else None, None
     signs = _HADAMARD_SIGNS if recipe_of(format).packing == 2 else None
     if by_token:
         return quantize_twice(x, format, per_row=True, ends=ends, signs=signs)
@@ -63,7 +63,7 @@ def _operands(x: Tensor, ends: Tensor, format: Format | None, by_token: bool, by
 def _weights(weights: Tensor, known: Quantized | None, like: Tensor, format: Format | None) -> Any:
     if format is None:
         return rounded(weights, like)
-    return quantize(weights, format) if known is None else known
+    return quantize_aligned(weights, format) if known is None else known
 
 
 def _weight_gradient(dy: Operand, x: Operand, ends: Tensor, weights: Tensor) -> Any:

@@ -33,6 +33,7 @@ RECIPES = {
 }
 _HADAMARD_LENGTH = 16
 _TILE_ROWS, _TILE_COLUMNS = 128, 4
+_ROW_ALIGNMENT = 16  # bytes; a GPU's products read other rows several times more slowly
 
 
 class Quantized(NamedTuple):
@@ -115,14 +116,21 @@ class _Outputs(NamedTuple):
 
 
 def _new_outputs(
-    x: Tensor, name: str, ends: Tensor | None, signs: int | None, shared: Sequence[int] | None, blocked: bool
+    x: Tensor,
+    name: str,
+    ends: Tensor | None,
+    signs: int | None,
+    shared: Sequence[int] | None,
+    blocked: bool = True,
+    aligned: bool = True,
 ) -> _Outputs:
-    """`shared` is the shape of the global scale, if there is one."""
+    """`shared` is the shape of the global scale, if there is one. `aligned` rows are padded with zeros."""
     recipe = recipe_of(name)
     *lead, rows, length = x.shape
     experts = 0 if ends is None else ends.numel()
     if ends is None:
-        length = round_up(length, recipe.packing if signs is None else _HADAMARD_LENGTH)
+        step = recipe.packing if signs is None else _HADAMARD_LENGTH
+        length = round_up(length, _ROW_ALIGNMENT * recipe.packing if aligned else step)
     else:
         unit = _TILE_COLUMNS * recipe.block
         length = (length + experts * (unit - 1)) // unit * unit
@@ -143,7 +151,8 @@ def _coded_fields(out: _Outputs, blocked: bool) -> tuple[object, ...]:
 
 @kernel(
     "quantize(Tensor x, str format, Tensor? ends, int? hadamard_signs, Tensor? encode_scale, bool per_row,"
-    " bool blocked) -> (Tensor data, Tensor scales, Tensor global_scale, Tensor padded_ends)"
+    " bool blocked, bool aligned) -> (Tensor data, Tensor scales, Tensor global_scale,"
+    " Tensor padded_ends)"
 )
 def _quantize(
     run: Run,
@@ -154,11 +163,12 @@ def _quantize(
     encode_scale: Tensor | None,
     per_row: bool,
     blocked: bool,
+    aligned: bool,
 ) -> tuple[Tensor, ...]:
     matrices, shared = _as_matrices("x", x), _shared_shape(x, ends, per_row) if name == "nvfp4" else None
     if (encode_scale := _as_shared(encode_scale, x.shape[:-2])) is not None:
         shared = (*x.shape[:-2], *encode_scale.shape[1:])
-    written = out = _new_outputs(x, name, ends, signs, shared, blocked)
+    written = out = _new_outputs(x, name, ends, signs, shared, blocked, aligned)
     if not blocked and shared is None and x.stride(-1) == 1:  # small matrices would each take a whole tile
         matrices = matrices.flatten(0, 1)[None]
         written = out._replace(data=out.data.flatten(0, -2), scales=out.scales.flatten(0, -2))
@@ -179,8 +189,8 @@ def _quantize_twice(
     run: Run, x: Tensor, name: str, ends: Tensor | None, signs: int | None, per_row: bool
 ) -> tuple[Tensor, ...]:
     source, nvfp4 = (_as_matrices("x", x).mT, ends, signs is not None, signs), name == "nvfp4"
-    rows = _new_outputs(x, name, None, None, _shared_shape(x, None, per_row) if nvfp4 else None, True)
-    columns = _new_outputs(x.mT, name, ends, signs, _shared_shape(x.mT, ends, False) if nvfp4 else None, True)
+    rows = _new_outputs(x, name, None, None, _shared_shape(x, None, per_row) if nvfp4 else None)
+    columns = _new_outputs(x.mT, name, ends, signs, _shared_shape(x.mT, ends, False) if nvfp4 else None)
     first = (*_coded_fields(columns, True), None if ends is None else columns.padded_ends)
     run("quantize_twice", None, *source, None, *first, *_coded_fields(rows, True))
     return *rows[:3], *columns
@@ -279,7 +289,7 @@ def quantize(
     """
     signs = _transform(hadamard, hadamard_signs)
     data, scales, global_scale, padded_ends = _quantize(
-        _detached(x), format, ends, signs, encode_scale, per_row, blocked
+        _detached(x), format, ends, signs, encode_scale, per_row, blocked, False
     )
     global_scale = global_scale if format == "nvfp4" or encode_scale is not None else None
     return Quantized(
@@ -287,10 +297,16 @@ def quantize(
     )
 
 
+def quantize_aligned(x: Tensor, format: Format, *, per_row: bool = False) -> Quantized:
+    """`quantize`, with each row padded to the length that the products read fastest."""
+    data, scales, global_scale, _ = _quantize(_detached(x), format, None, None, None, per_row, True, True)
+    return Quantized(data, scales, global_scale if format == "nvfp4" else None, True, x.shape[-1])
+
+
 def quantize_twice(
     x: Tensor, format: Format, *, per_row: bool = False, ends: Tensor | None = None, signs: int | None = None
 ) -> tuple[Quantized, Quantized]:
-    """`quantize` of x with `per_row`, and of `x.mT` with `ends` and a transform, in half of the passes."""
+    """`quantize_aligned` of x with `per_row`, and of `x.mT` with `ends` and a transform, at once."""
     parts = _quantize_twice(_detached(x), format, ends, signs, per_row)
     first, second = (parts[2], parts[5]) if format == "nvfp4" else (None, None)
     padded_ends = None if ends is None else parts[6]
