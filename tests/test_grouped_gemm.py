@@ -72,6 +72,7 @@ def test_wgrad_is_exact_where_its_sums_are(lib, name, dtype):
 @params(
     "name, counts, m, n, ragged",
     [
+        ("bfloat16", [72, 68, 64, 4, *[0] * 30, 136], 24, 16, True),
         ("nvfp4", [64, 0, 192], 136, 72, True),
         ("mxfp4", [128, 128], 8, 264, False),
         ("mxfp8", [0, 256], 130, 40, False),
@@ -139,16 +140,24 @@ def test_wgrad_of_no_tokens(lib):
     assert not Wgrad.of("nvfp4", [0, 0], 16, 24).run(lib).any()
 
 
-@params("name, accumulate", [("mxfp4", True)], [("nvfp4", False), ("bfloat16", True), ("bfloat16", False)])
-def test_wgrad_writes_through_addresses(lib, name, accumulate):
-    case = Wgrad.of(name, [128, 0, 128], 40, 72, exact=True)
-    before = torch.randint(9, case.shape).float()
-    parts, addresses = apart(lib, before)
-    stacked = case.run(
-        lib, out=Output(case.shape, F32, before), out_addresses=addresses, accumulate=accumulate
-    )
-    assert_exact(torch.stack(parts).cpu(), case.reference() + accumulate * before)
-    assert torch.equal(stacked, before)
+@params(
+    "name, counts, dtype, accumulate",
+    [("mxfp4", [128, 0, 128], F32, True), ("bfloat16", [0, *[9] * 33], BF16, False)],
+    [
+        (name, counts, dtype, accumulate)
+        for name, counts in (("nvfp4", [64, 0, *[128] * 70]), ("mxfp8", [128]), ("bfloat16", [128, 0, 77]))
+        for dtype in (BF16, F16, F32)
+        for accumulate in (False, True)
+    ],
+)
+def test_wgrad_writes_through_addresses(lib, name, counts, dtype, accumulate):
+    """The second call's addresses take the place of the first's, in the same workspace."""
+    case = Wgrad.of(name, counts, 40, 72, exact=True)
+    before = torch.randint(9, case.shape).to(dtype)
+    for parts, addresses in [apart(lib, before) for _ in range(2)]:
+        out = Output(case.shape, dtype, before)
+        assert torch.equal(case.run(lib, out=out, out_addresses=addresses, accumulate=accumulate), before)
+        assert torch.equal(torch.stack(parts).cpu(), case.reference().to(dtype) + accumulate * before)
 
 
 BAD_ENDS = [[-7, 200, 100, 2**40], [2**31 - 1, 5, -(2**31), 0], [1, 2, 3, 255], [-1, -(2**62), 2**62, 7]]
@@ -279,17 +288,21 @@ def test_strided_and_unaligned_inputs(lib, name):
             assert_exact(run(**fields), want)
 
 
-@params("name", ["nvfp4"], ["mxfp8", "bfloat16"])
-def test_weights_given_by_addresses(lib, name):
-    case = Tokens.of(name, [30, 0, 50], 64, 96, exact=True)
+@params(
+    "name, counts, dtype",
+    [("nvfp4", [30, 0, 50], F32), ("bfloat16", [0, *[2] * 33], BF16)],
+    [(name, [300, 0, *[5] * 70], dtype) for name in ("nvfp4", "mxfp8", "bfloat16") for dtype in (BF16, F32)],
+)
+def test_weights_given_by_addresses(lib, name, counts, dtype):
+    case = Tokens.of(name, counts, 64, 96, exact=True)
     fields, kept = case.b.fields("b"), []
     for field, addresses in (("b", "b_addresses"), ("b_scales", "b_scale_addresses")):
         if fields[field] is not None:
             parts, fields[addresses] = apart(lib, fields[field])
             fields[field] = torch.full_like(as_bytes(fields[field]), 0xFF).view(fields[field].dtype)
             kept.append(parts)
-    assert_exact(case.forward(lib, **fields)["out"], case.forward_reference()["out"])
-    options = {"pre": torch.randn(80, 128), **ACTIVATIONS["swiglu"]}
+    assert_exact(case.forward(lib, dtype, **fields)["out"], case.forward_reference()["out"])
+    options = {"pre": torch.randn(sum(counts), 128), **ACTIVATIONS["swiglu"]}
     assert_near(case.backward(lib, **fields, **options), case.backward_reference(**options))
 
 

@@ -88,6 +88,8 @@ static size_t lay_out(fv_product *p, char *work) {
     p->queue = (fv_queue *)fv_arena_take(&arena, sizeof(fv_queue));
     p->spans = (fv_span *)fv_arena_take(&arena, fv_most_spans(p) * (int64_t)sizeof(fv_span));
     p->expanded = (char *)fv_arena_take(&arena, p->count * expanded_row_bytes(*p));
+    if (p->ragged || fv_present(&p->addresses.data) || fv_present(&p->results.out_addresses))
+        p->maps = (char *)fv_arena_take(&arena, (int64_t)p->experts * FV_EXPERT_MAP_BYTES);
     if (fv_present(&p->results.d_prob))
         p->results.d_prob_parts =
             (float *)fv_arena_take(&arena, (int64_t)sizeof(float) * column_groups(p) * p->tokens);

@@ -25,6 +25,9 @@ enum { FV_SHALLOW_DEPTH = 512 };
  * operands. */
 enum { FV_TALLEST_BAND = 8 };
 
+/* Room for an expert's own tensor maps, on Hopper. */
+enum { FV_EXPERT_MAP_BYTES = 3 * 128 };
+
 /* How an operand lies in memory, for every expert alike. */
 struct fv_layout {
     int32_t rows, bits;
@@ -70,6 +73,7 @@ struct fv_product {
     int32_t first, count; /* the window of right rows */
     size_t scratch_limit;
     char *expanded; /* [stage, count, 64] */
+    char *maps;     /* NULL unless a matrix is given by addresses, or is ragged */
     fv_span *spans;
     fv_queue *queue;
     fv_results results;

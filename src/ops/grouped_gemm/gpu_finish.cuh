@@ -195,19 +195,23 @@ FV_DEVICE fv_glus fv_apply_glus(const fv_activation &f, const fv_run &gate, cons
                                     : fv_apply_glus<FV_SITU_GLU>(f, gate, up);
 }
 
-/* A weight gradient has the whole warp on two rows, so that each access fills whole cache lines. TYPE is the
- * result's. */
+/* A result that is only the scaled sums has the whole warp on two rows, so that each access fills whole cache
+ * lines. TYPE is the result's. */
 template <bool HOPPER, int TYPE>
-FV_DEVICE void fv_finish_wgrad(const fv_results &r, const fv_tile &tile, const char *strip, fv_area area,
-                               int lane) {
+FV_DEVICE void fv_finish_sums(const fv_results &r, const fv_tile &tile, const char *strip, fv_area area,
+                              fv_row_factors factors, int lane, fv_largest *largest) {
     constexpr int64_t SIZE = TYPE == FV_FLOAT32 ? 4 : 2;
-    const int own = lane % 16 * 4, first = lane / 16, rows = own < area.columns ? area.rows - first : 0;
-    char *to = tile.out + SIZE * ((area.row + first) * r.out.stride[1] + area.column + own);
+    const int64_t pitch = SIZE * r.out.shape[r.out.ndim == 3 ? 2 : 1];
+    const int own = lane % 16 * FV_RUN, first = lane / 16, rows = own < area.columns ? area.rows - first : 0;
+    char *to = tile.out + (area.row + first) * pitch + SIZE * (area.column + own);
 #pragma unroll
-    for (int row = 0; row < FV_STRIP_ROWS; row += 2, to += 2 * SIZE * r.out.stride[1]) {
-        const fv_run v = fv_read_sums(strip, first + row, own);
+    for (int row = 0; row < FV_STRIP_ROWS; row += 2, to += 2 * pitch) {
+        fv_run v = fv_read_sums(strip, first + row, own);
+        fv_scale_run(&v, __shfl_sync(~0u, factors.row_scales, first + row));
+        fv_scale_run(&v, __shfl_sync(~0u, factors.probs, first + row));
         if (row < rows && r.accumulate) fv_accumulate_run<HOPPER>(to, TYPE, v);
         if (row < rows && !r.accumulate) fv_store_run(to, TYPE, v);
+        if (fv_present(&r.amax)) fv_note_largest(&largest->bits[0], row < rows, v);
     }
 }
 
@@ -379,12 +383,12 @@ FV_DEVICE void fv_finish_strip(const fv_product &p, const fv_tile &tile, const c
     if (area.rows <= 0 || area.columns <= 0) return;
     if (fv_present(&r.d_pre))
         fv_finish_backward(p, tile, strip, area, factors, lane, largest);
-    else if (!p.wgrad)
+    else if (r.activation.kind != FV_IDENTITY || fv_present(&r.pre) || fv_present(&r.bias))
         fv_finish_forward(p, tile, strip, area, factors, lane, largest);
     else if (r.out.dtype == FV_FLOAT32)
-        fv_finish_wgrad<HOPPER, FV_FLOAT32>(r, tile, strip, area, lane);
+        fv_finish_sums<HOPPER, FV_FLOAT32>(r, tile, strip, area, factors, lane, largest);
     else if (r.out.dtype == FV_BFLOAT16)
-        fv_finish_wgrad<HOPPER, FV_BFLOAT16>(r, tile, strip, area, lane);
+        fv_finish_sums<HOPPER, FV_BFLOAT16>(r, tile, strip, area, factors, lane, largest);
     else
-        fv_finish_wgrad<HOPPER, FV_FLOAT16>(r, tile, strip, area, lane);
+        fv_finish_sums<HOPPER, FV_FLOAT16>(r, tile, strip, area, factors, lane, largest);
 }

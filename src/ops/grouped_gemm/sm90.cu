@@ -46,15 +46,15 @@ grouped_product_sm90(FV_PARAMS(sm90_params) p) {
 static fv_status map_operands(sm90_params *p) {
     const fv_product &q = p->product;
     const fv_layout &left = q.left_layout, &right = q.right_layout;
-    if (!fv_present(&q.addresses.data) && (left.transposed ? !left.ups : !q.ragged))
-        FV_TRY(map_tensor(&p->left_map, &p->left_mapped, q.left.data, left_box_rows(&q), q.wgrad));
+    if (!left.transposed || !left.ups)
+        FV_TRY(map_tensor(&p->left_map, &p->left_mapped, tensor_to_map(q, LEFT_MAP), left_box_rows(&q),
+                          q.wgrad));
     if (fv_is_packed(&q))
         return fv_map_stack(&p->right_map,
                             {q.expanded, fv_stage_count(q.depth), q.count, FV_PANEL_ROW_BYTES, right.advance,
                              FV_PANEL_ROW_BYTES},
                             FV_TILE_ROWS);
-    if (right.transposed || !q.ragged)
-        FV_TRY(map_tensor(&p->right_map, &p->right_mapped, q.right.data, FV_TILE_ROWS, q.wgrad));
+    FV_TRY(map_tensor(&p->right_map, &p->right_mapped, tensor_to_map(q, RIGHT_MAP), FV_TILE_ROWS, q.wgrad));
     p->only_mapped = p->left_mapped && p->right_mapped && (!q.wgrad || (left.transposed && right.transposed));
     return FV_OK;
 }
@@ -63,39 +63,27 @@ static fv_status map_operands(sm90_params *p) {
 static bool leaves_in_pieces(const fv_product &p) {
     const fv_results &r = p.results;
     if (fv_max(p.left_layout.rows, p.wgrad ? p.right_layout.rows : 0) >= FV_MAX_EXTENT / 4) return false;
-    if (p.wgrad) return r.out.dtype == FV_FLOAT32 && !fv_present(&r.out_addresses);
+    if (p.wgrad) return r.out.dtype == FV_FLOAT32;
     for (const fv_tensor *t : {&r.out, &r.pre, &r.d_pre})
         if (fv_present(t) && t->dtype != FV_BFLOAT16) return false;
     if (fv_present(&r.pre) && r.pre.shape[0] > 1 && r.pre.stride[0] == 0) return false;
     return !fv_present(&r.bias) && (r.activation.kind == FV_SWIGLU || r.activation.kind == FV_CLAMPED_GLU);
 }
 
-/* Part `index` of the columns of bfloat16 rows, in `parts`. A result's map has a matrix of the 64 rows before
- * each one, so that a box can stop at any token. No box has a row before the first, but a load through such a
- * map can fault all the same. */
-static fv_status map_tokens(fv_tensor_map *map, const fv_tensor &t, bool result, int parts, int index) {
-    if (!fv_present(&t)) return FV_OK;
-    const int64_t bytes = 2 * t.shape[1] / parts, pitch = 2 * (t.shape[0] > 1 ? t.stride[0] : t.shape[1]);
-    const void *start =
-        (const void *)((uintptr_t)t.data + index * bytes - (result ? FV_TILE_ROWS * pitch : 0));
-    return fv_map_stack(map,
-                        {start, result ? t.shape[0] + 1 : 1, result ? (int64_t)FV_TILE_ROWS : t.shape[0],
-                         bytes, pitch, pitch},
-                        FV_TILE_ROWS);
-}
-
 static fv_status map_pieces(sm90_params *p) {
     const fv_results &r = p->product.results;
-    const int64_t *shape = r.out.shape, pitch = 4 * shape[2];
+    const fv_tensor out = tensor_to_map(p->product, OUT_MAP);
     if (p->product.wgrad)
-        return fv_map_floats(&p->out_map, {r.out.data, shape[0], shape[1], pitch, shape[1] * pitch, pitch},
+        return fv_map_floats(&p->out_map,
+                             {out.data, out.shape[0], out.shape[1], 4 * out.shape[2],
+                              4 * out.shape[1] * out.shape[2], 4 * out.shape[2]},
                              FV_TILE_ROWS);
     const int parts = r.activation.interleaved ? 1 : 2;
     for (int side = 0; side < 2; side++) {
         FV_TRY(map_tokens(&p->pre_maps[side], r.pre, !fv_present(&r.d_pre), parts, side % parts));
         FV_TRY(map_tokens(&p->d_pre_maps[side], r.d_pre, true, parts, side % parts));
     }
-    return map_tokens(&p->out_map, r.out, true, 1, 0);
+    return map_tokens(&p->out_map, r.out);
 }
 
 /* A multiprocessor stores 32 bytes a clock, and so expands a row of the right operand in about the time that
@@ -143,9 +131,13 @@ static fv_status multiply_window(const fv_product &product, const fv_call *call)
     plan_expansion(&p, clusters);
     FV_TRY(map_operands(&p));
     if (p.in_pieces) FV_TRY(map_pieces(&p));
-    if (is_plain(r) && !fv_present(&r.out_addresses))
-        FV_TRY(map_tensor(&p.out_map, &p.out_mapped, r.out, FV_TILE_ROWS, false));
+    if (is_plain(r))
+        FV_TRY(map_tensor(&p.out_map, &p.out_mapped, tensor_to_map(product, OUT_MAP), FV_TILE_ROWS, false));
 
+    FV_TRY(fv_make_own_maps(product,
+                            {p.left_mapped ? &p.left_map : NULL, p.right_mapped ? &p.right_map : NULL,
+                             p.in_pieces || p.out_mapped ? &p.out_map : NULL},
+                            call));
     FV_TRY(fv_prepare_window(p.product, call));
     const int bits = product.left_layout.bits;
     return (bits == 16 ? launch<16> : bits == 8 ? launch<8> : launch<4>)(p, clusters, call);

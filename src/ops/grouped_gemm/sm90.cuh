@@ -25,7 +25,7 @@
 #pragma once
 
 #include "ops/grouped_gemm/gpu_slab.cuh"
-#include "ops/grouped_gemm/sm90_base.cuh"
+#include "ops/grouped_gemm/sm90_maps.cuh"
 
 enum { STAGES = 4, RING = 8 };
 

@@ -49,6 +49,27 @@ static inline fv_status map_tensor(fv_tensor_map *map, bool *mapped, const fv_te
     return *mapped ? fv_map_stack(map, s, tile_rows, 1, tile_bytes) : FV_OK;
 }
 
+/* Part `index` of the columns of bfloat16 rows, in `parts`. A result's map has a matrix of the 64 rows before
+ * each one, so that a box can stop at any token. No box has a row before the first, but a load through such a
+ * map can fault all the same. */
+static inline fv_status map_tokens(fv_tensor_map *map, const fv_tensor &t, bool result = true, int parts = 1,
+                                   int index = 0) {
+    if (!fv_present(&t)) return FV_OK;
+    const int64_t bytes = 2 * t.shape[1] / parts, pitch = 2 * (t.shape[0] > 1 ? t.stride[0] : t.shape[1]);
+    const void *start =
+        (const void *)((uintptr_t)t.data + index * bytes - (result ? FV_TILE_ROWS * pitch : 0));
+    return fv_map_stack(map,
+                        {start, result ? t.shape[0] + 1 : 1, result ? (int64_t)FV_TILE_ROWS : t.shape[0],
+                         bytes, pitch, pitch},
+                        FV_TILE_ROWS);
+}
+
+/* In a result's map, the panel from `column` on of 64 tokens from `first`, less those from `end` on. */
+FV_DEVICE fv_stack_place box_of_tokens(int first, int end, int column) {
+    const int rows = min(end - first, (int)FV_TILE_ROWS);
+    return {first + rows, FV_TILE_ROWS - rows, 2 * column};
+}
+
 static inline bool is_plain(const fv_results &r) {
     if (fv_present(&r.pre) || fv_present(&r.bias)) return false;
     return r.out.dtype != FV_FLOAT32 && !r.accumulate && r.activation.kind == FV_IDENTITY;

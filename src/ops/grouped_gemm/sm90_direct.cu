@@ -66,10 +66,7 @@ static fv_status map_tensors(direct_params *p, const fv_product &q, bool *mapped
                           !q.wgrad));
     if (!*mapped) return FV_OK;
     if (q.wgrad) return map_tensor(&p->out_map, mapped, p->out, WARP_ROWS, false);
-    /* See out_box. No box has a row before the first. */
-    const int64_t pitch = 2 * p->out.shape[1];
-    const void *start = (const void *)((uintptr_t)p->out.data - FV_TILE_ROWS * (uintptr_t)pitch);
-    return fv_map_stack(&p->out_map, {start, q.tokens + 1, FV_TILE_ROWS, pitch, pitch, pitch}, FV_TILE_ROWS);
+    return map_tokens(&p->out_map, p->out);
 }
 
 fv_status fv_multiply_directly(const fv_product &q, int clusters, const fv_call *call, bool *done) {

@@ -31,14 +31,11 @@ FV_DEVICE void hold(const direct_tile &tile, int warp, const float (&d)[128], he
     held->next = 0;
 }
 
-/* In a product of tokens, the map of the results has a matrix of the 64 rows before each one. So a box can
- * stop at the tile's last. */
 template <int KIND>
 FV_DEVICE fv_stack_place out_box(const held_result &held) {
     const int first = held.right_row + held.next * FV_TILE_ROWS;
     if (KIND == WGRAD) return {held.expert, held.left_row, 2 * first};
-    const int rows = min(held.right_rows - held.next * FV_TILE_ROWS, (int)FV_TILE_ROWS);
-    return {first + rows, FV_TILE_ROWS - rows, 2 * held.left_row};
+    return box_of_tokens(first, held.right_row + held.right_rows, held.left_row);
 }
 
 /* For the threads that share a piece. */

@@ -50,12 +50,16 @@ FV_DEVICE void draw_tiles(const sm90_params &p, control *c) {
     if (first && fv_lane() == 0) rehearse(q, c);
     fv_await_previous_kernel();
     const fv_list list = fv_list_of(q);
+    int acquired = -1;
     for (uint32_t number = first, drawn = 0;; number++) {
         fv_tile *tile = &c->tiles[number % RING];
         const int ticket = number > first || stays_to_expand(p) ? draw_ticket(p, c, drawn++)
                                                                 : (int)blockIdx.x / CLUSTER - p.expanders;
         if (fv_lane() == 0)
             *tile = fv_tile_at(q, list, ticket, {CLUSTER, cluster_rank(), cluster_count(), !p.only_mapped});
+        __syncwarp();
+        if (q.maps && tile->depth >= 0 && tile->expert != acquired && fv_lane() == 0)
+            acquire_own_maps(q, acquired = tile->expert);
         __syncwarp();
         if (q.expands_beside && tile->depth > 0) await_expansion(q, list.spans[tile->span]);
         if (fv_lane() == 0) fv_arrive(&c->ready[number % RING]);

@@ -7,9 +7,13 @@
  * and only the maps of transposed operands can stop at an expert's last token. They pad the stage at its
  * start, so the two operands must both be such. */
 FV_DEVICE int mapped_stages(const sm90_params &p, const fv_tile &tile, bool mapped, const fv_layout &layout) {
-    if (!mapped || (tile.begin % 8 != 0 && !layout.transposed)) return 0;
+    if (!mapped || (!layout.transposed && !has_aligned_rows(tile.begin, p.product.ragged ? tile.depth : 0)))
+        return 0;
     return p.only_mapped || !p.product.wgrad ? fv_stage_count(tile.depth) : tile.depth / FV_STAGE_DEPTH;
 }
+
+/* Whose maps a tile uses. A rehearsal comes before any are acquired, and copies nothing. */
+FV_DEVICE int mapped_expert(const fv_tile &tile) { return fv_uniform(tile.span < 0 ? -1 : tile.expert); }
 
 /* The lines of a box of the left operand. Gates and ups that lie apart come a run at a time. */
 FV_RULE int left_box_rows(const fv_product *p) {
@@ -41,7 +45,7 @@ template <int BITS>
 FV_DEVICE box left_box(const fv_product &q, const fv_tile &tile, int index, int stages) {
     const int line =
         index * (fv_crosses_rows<BITS>(q.left_layout) ? 8 * FV_PANEL_ROW_BYTES / BITS : left_box_rows(&q));
-    box b = box_at<BITS>(q, q.left_layout, tile, q.wgrad ? 0 : tile.expert,
+    box b = box_at<BITS>(q, q.left_layout, tile, q.wgrad ? 0 : matrix_of(&q, LEFT_MAP, tile.expert),
                          fv_stored_row(tile.left_row + line, q.left_layout.ups));
     b.offset = line * (FV_STAGE_DEPTH / 8 * BITS), b.stages = line < FV_LEFT_ROWS ? stages : 0;
     return b;
@@ -80,6 +84,8 @@ FV_DEVICE void fetch_bfloat16_tile(const sm90_params &p, const fv_tile &tile, ri
     const int rights = mapped_stages(p, tile, p.right_mapped, q.right_layout);
     const int padding = q.wgrad ? stages * FV_STAGE_DEPTH - tile.depth : 0;
     const uint64_t policy = fv_cache_policy(tile.left_once);
+    const fv_tensor_map *left_map = map_of(q, LEFT_MAP, mapped_expert(tile), &p.left_map),
+                        *right_map = map_of(q, RIGHT_MAP, mapped_expert(tile), &p.right_map);
     box b = lane < RIGHT_LANES ? right_box<16>(q, tile, lane, rights)
                                : left_box<16>(q, tile, lane - RIGHT_LANES, lefts);
 #pragma unroll 1
@@ -93,11 +99,10 @@ FV_DEVICE void fetch_bfloat16_tile(const sm90_params &p, const fv_tile &tile, ri
             fv_mbarrier_arrive_expect(barrier, (stage < lefts ? fv_left_stage_bytes(16) : 0) +
                                                    (stage < rights ? right_bytes : 0));
         if (stage < b.stages && lane < RIGHT_LANES)
-            fv_stack_multicast(CLUSTER, fv_shared_address(s->rights[at->slot]) + b.offset, &p.right_map, b.at,
+            fv_stack_multicast(CLUSTER, fv_shared_address(s->rights[at->slot]) + b.offset, right_map, b.at,
                                barrier);
         if (stage < b.stages && lane >= RIGHT_LANES)
-            fv_stack_load(fv_shared_address(s->lefts[at->slot]) + b.offset, &p.left_map, b.at, barrier,
-                          policy);
+            fv_stack_load(fv_shared_address(s->lefts[at->slot]) + b.offset, left_map, b.at, barrier, policy);
     }
 }
 
@@ -164,6 +169,7 @@ FV_DEVICE void fetch_packed_tile(const sm90_params &p, const fv_tile &tile, ring
     const fv_layout &layout = q.left_layout;
     shared_layout<BITS> *s = shared<BITS>();
     const int stages = fv_stage_count(fv_uniform(tile.depth));
+    const fv_tensor_map *left_map = map_of(q, LEFT_MAP, mapped_expert(tile), &p.left_map);
     box b = left_box<BITS>(q, tile, 0, stages);
     b.at = {fv_uniform(b.at.matrix), fv_uniform(b.at.row), fv_uniform(b.at.byte)};
     /* A tile past the last row may have any scales. */
@@ -181,10 +187,9 @@ FV_DEVICE void fetch_packed_tile(const sm90_params &p, const fv_tile &tile, ring
             fv_mbarrier_arrive_expect(barrier, fv_left_data_bytes(BITS) + HALVES * FV_SCALE_TILE_BYTES);
 #pragma unroll
             for (int i = 0; i < BOXES; i++)
-                fv_stack_load(fv_shared_address(s->lefts[at->slot]) + i * (fv_left_data_bytes(BITS) / BOXES),
-                              &p.left_map,
-                              {b.at.matrix, b.at.row + i / 2 * FV_GLU_RUN + i % 2 * layout.ups, b.at.byte},
-                              barrier);
+                fv_stack_load(
+                    fv_shared_address(s->lefts[at->slot]) + i * (fv_left_data_bytes(BITS) / BOXES), left_map,
+                    {b.at.matrix, b.at.row + i / 2 * FV_GLU_RUN + i % 2 * layout.ups, b.at.byte}, barrier);
 #pragma unroll
             for (int half = 0; half < HALVES; half++)
                 fv_bulk_load(fv_shared_address(scale_tile<BITS>(APART, half * FV_GLU_RUN)) +
@@ -207,6 +212,7 @@ FV_DEVICE void copy_packed_tile(const sm90_params &p, const fv_tile &tile, ring_
     shared_layout<BITS> *s = shared<BITS>();
     const int lane = fv_lane(), stages = fv_stage_count(tile.depth);
     const bool mapped = p.left_mapped && tile.depth > 0;
+    const fv_tensor_map *left_map = map_of(q, LEFT_MAP, mapped_expert(tile), &p.left_map);
     box b = left_box<BITS>(q, tile, lane, mapped ? stages : 0);
     fv_cursor cursor = fv_start_cursor<BITS>(tile.left, layout, cut, lane);
     const uint8_t *scales[FV_LEFT_ROWS / 32];
@@ -221,7 +227,7 @@ FV_DEVICE void copy_packed_tile(const sm90_params &p, const fv_tile &tile, ring_
         await(&s->c.empty[at->slot], at->parity ^ 1);
         if (lane == 0) fv_mbarrier_arrive_expect(barrier, bytes);
         if (stage < b.stages)
-            fv_stack_load(fv_shared_address(s->lefts[at->slot]) + b.offset, &p.left_map, b.at, barrier);
+            fv_stack_load(fv_shared_address(s->lefts[at->slot]) + b.offset, left_map, b.at, barrier);
         if (tiled && lane == 0)
             fv_bulk_load(fv_shared_address(s->scales[at->slot]),
                          scales[0] + fv_scale_distance<BITS>(layout, stage), FV_SCALE_TILE_BYTES, barrier);

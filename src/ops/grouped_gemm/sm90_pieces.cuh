@@ -56,8 +56,7 @@ FV_DEVICE tile_corner corner_of(const fv_tile &tile) {
 
 /* A piece's panel from `column` on, in the map of a result. */
 FV_DEVICE fv_stack_place token_box(tile_corner t, int piece, int column) {
-    const int rows = min(t.right_rows - piece * FV_TILE_ROWS, (int)FV_TILE_ROWS);
-    return {t.right_row + piece * FV_TILE_ROWS + rows, FV_TILE_ROWS - rows, 2 * column};
+    return box_of_tokens(t.right_row + piece * FV_TILE_ROWS, t.right_row + t.right_rows, column);
 }
 
 /* The same for one `side` of the pair of panels that goes with out's panel at `column`. */
@@ -154,9 +153,11 @@ FV_DEVICE void store_piece(const sm90_params &p, tile_corner t, int piece, int s
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const int left = t.left_row + i / 2 * FV_TILE_ROWS, right = t.right_row + piece * FV_TILE_ROWS;
-            const fv_stack_place at = {t.expert, p.product.flipped ? right : left,
+            const fv_stack_place at = {matrix_of(&p.product, OUT_MAP, t.expert),
+                                       p.product.flipped ? right : left,
                                        4 * (p.product.flipped ? left : right) + i % 2 * FV_PANEL_ROW_BYTES};
-            fv_stack_store_floats(&p.out_map, at, panels + i * FV_PANEL_BYTES, r.accumulate);
+            fv_stack_store_floats(map_of(p.product, OUT_MAP, t.expert, &p.out_map), at,
+                                  panels + i * FV_PANEL_BYTES, r.accumulate);
         }
     } else if (is_backward(p)) {
 #pragma unroll

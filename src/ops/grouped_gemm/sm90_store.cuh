@@ -122,7 +122,7 @@ FV_DEVICE void stage_result(const fv_product &q, int group, uint32_t number, con
     fv_arrive(&pipe->full);
 }
 
-/* For a panel that a tensor map cannot store: one with another expert's rows, or given by an address. */
+/* For a panel that a tensor map cannot store: one with another expert's rows, or of too many columns. */
 FV_DEVICE void copy_panel(char *out, int64_t pitch, const char *panel, fv_area area) {
     const int chunk = fv_lane() % 8, rows = 8 * chunk < area.columns ? area.rows - fv_lane() / 8 : 0;
     char *to = out + (area.row + fv_lane() / 8) * pitch + 2 * (int64_t)area.column + chunk * FV_CHUNK_BYTES;
@@ -166,8 +166,10 @@ FV_DEVICE void store_tiles(const sm90_params &p, int first_group, int storers) {
                 if (!p.out_mapped || (!q.wgrad && area.rows < FV_TILE_ROWS))
                     copy_panel(tile.out, pitch, panel, area);
                 else if (fv_lane() == 0)
-                    fv_stack_store(&p.out_map, {q.wgrad ? tile.expert : 0, area.row, 2 * area.column},
-                                   fv_shared_address(panel), policy);
+                    fv_stack_store(
+                        map_of(q, OUT_MAP, tile.expert, &p.out_map),
+                        {q.wgrad ? matrix_of(&q, OUT_MAP, tile.expert) : 0, area.row, 2 * area.column},
+                        fv_shared_address(panel), policy);
             }
             fv_bulk_commit();
             fv_bulk_wait_read<0>();
