@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 import foveal
 from foveal import Quantized
+from foveal.compat import cudnn
 
 from .cases import DTYPES, Case, ExpertCase
 from .workload import Contender, NotApplicableError, Workload, baseline_dtype, relative_error
@@ -56,9 +58,72 @@ class Operand:
         self.expanded = self.expand()
 
 
+def _parts(x: Operand) -> tuple[Tensor, Tensor | None]:
+    return (x.ours.data, x.ours.scales) if isinstance(x.ours, Quantized) else (x.ours, None)
+
+
+def _addresses(stacked: Tensor | None) -> Tensor | None:
+    if stacked is None:
+        return None
+    return torch.tensor([part.data_ptr() for part in stacked], device=stacked.device)
+
+
+def _block_length(case: Case) -> int:
+    return 32 if case.dtype.startswith("mx") else 16
+
+
+def _for_wgrad(data: Tensor, ends: Tensor) -> Tensor:
+    """[R, T] as Transformer Engine has it: FP4 in a matrix for each expert, and others by token."""
+    if data.dtype != torch.float4_e2m1fn_x2:
+        return data.T.contiguous().T
+    codes = data.view(torch.uint8)
+    bounds = pairwise([0, *(ends // 2).tolist(), codes.shape[1]])
+    return torch.cat([codes[:, begin:end].flatten() for begin, end in bounds]).view(codes.shape)
+
+
+def _wgrad_drop_in(case: ExpertCase, dy: Operand, x: Operand, ends: Tensor) -> Callable[[], Tensor]:
+    """Each expert's gradient is given by its address."""
+    (a, a_scales), (b, b_scales) = _parts(dy), _parts(x)
+    out = a.new_empty(case.experts, case.outputs, case.inputs, dtype=torch.bfloat16)
+    one = torch.ones(case.experts, device=a.device) if case.dtype == "nvfp4" else None
+    call = partial(
+        cudnn.grouped_gemm_wgrad_wrapper_sm100,
+        *(_for_wgrad(a, ends), _for_wgrad(b, ends).T, a_scales, b_scales, ends),
+        output_mode="discrete",
+        wgrad_ptrs=_addresses(out),
+        global_scale_a=one,
+        global_scale_b=one,
+        sf_vec_size=_block_length(case),
+        input_order="tensor_ragged",
+    )
+
+    def written() -> Tensor:
+        call()
+        return out
+
+    return written
+
+
+def _matmul_drop_in(case: ExpertCase, x: Operand, weights: Operand, ends: Tensor) -> Callable[[], Tensor]:
+    """Each expert's weights are given by their address. The call also gives the result's amax."""
+    b, b_scales = _parts(weights)
+    call = partial(
+        cudnn.grouped_gemm_quant_wrapper_sm100,
+        *(*_parts(x), ends, torch.ones(case.experts, device=b.device)),
+        b_ptrs=_addresses(b),
+        sfb_ptrs=_addresses(b_scales),
+        n=b.shape[1],
+        b_dtype=b.dtype,
+        b_major="k" if b.stride(2) == 1 else "n",
+        sf_vec_size=_block_length(case),
+    )
+    return lambda: call()["d_tensor"]
+
+
 def _workload(
     case: ExpertCase,
     ours: Callable[[], Tensor],
+    drop_in: Callable[[], Callable[[], Tensor]],
     theirs: Callable[[Tensor, Tensor], Tensor],
     operands: tuple[Operand, Operand],
     error: Callable[[Tensor], float],
@@ -82,6 +147,7 @@ def _workload(
 
     contenders: dict[str, Callable[[], Contender]] = {
         "foveal": partial(contender, ours),
+        "drop-in": lambda: contender(drop_in()),
         "pytorch": expanded,
         "expand+pytorch": expanding,
     }
@@ -114,6 +180,7 @@ def wgrad(case: Case, device: torch.device) -> Workload:
     return _workload(
         case,
         partial(foveal.grouped_wgrad, dy.ours, x.ours, ends),
+        partial(_wgrad_drop_in, case, dy, x, ends),
         lambda a, b: torch._grouped_mm(a, b.T, ends),
         (dy, x),
         lambda out: relative_error((out[expert, -_CHECKED_ROWS:], want)),
@@ -133,6 +200,7 @@ def _tokens_by_weights(case: Case, device: torch.device, *, backward: bool) -> W
     return _workload(
         case,
         partial(foveal.grouped_matmul, x.ours, weights.ours, ends),
+        partial(_matmul_drop_in, case, x, weights, ends),
         lambda a, b: torch._grouped_mm(a, b.mT, ends),
         (x, weights),
         lambda out: relative_error((out[rows], want)),
