@@ -256,7 +256,7 @@ def test_a_nan_reaches_only_its_own_row_and_column(lib, name):
     torch.testing.assert_close(case.forward(lib)["out"], want.float(), rtol=0, atol=0, equal_nan=True)
 
 
-@params("name", ["bfloat16", "mxfp8"], ["mxfp8_e5m2", "float32"])
+@params("name", ["bfloat16", "mxfp8", "mxfp8_e5m2"], ["float32"])
 def test_forward_takes_weights_of_either_major(lib, name):
     case = Tokens.of(name, [30, 0, 50], 144, 96, exact=True)
     case.b = case.b.transposed_in_memory()

@@ -45,27 +45,35 @@ struct fv_codes {
     uint32_t scales; /* of its two rows, as bfloat16 */
 };
 
-/* ldmatrix moves pairs of bytes, which leaves lane l with rows 2 * (l / 4) and the next. Two shuffles of each
- * word then bring it its own. Odd quarters take their matrices in another order, which halves bank
- * conflicts. */
-FV_DEVICE void fv_read_transposed_codes(const char *stage, int band, int lane, uint32_t (&words)[2][4]) {
-    const int source = lane / 8 * 4 + lane % 4;
-    const bool odd = lane & 4;
+/* Transposed codes reach their lanes in three moves, each on the half of the words that two steps decode.
+ *
+ * ldmatrix moves pairs of bytes, which leaves lane l with rows 2 * (l / 4) and the next. Odd quarters take
+ * their matrices in another order, which halves bank conflicts. */
+FV_DEVICE void fv_load_transposed(const char *stage, int band, int lane, int half, uint32_t (&words)[2][4]) {
+    const int line = 16 * (lane % 8 / 2) + 8 * half + 2 * (lane / 8 ^ lane / 2 % 2) + lane % 2;
+    uint32_t m[4];
+    fv_load_matrices<true>(m, fv_shared_address(stage) + fv_swizzle(line, band));
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i % 2][2 * half + i / 2] = m[i];
+}
+
+/* Two shuffles of each word then bring a lane its own rows, but in every other quad the second one first. */
+FV_DEVICE void fv_trade_transposed(int lane, int half, uint32_t (&words)[2][4]) {
+    const int source = lane / 8 * 4 + lane % 4 + (lane & 4 ? 16 : 0);
     const uint32_t first = (lane < 16 ? 0x6420 : 0x7531) ^ (lane & 1 ? 0x4444 : 0);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const int line = 16 * (lane % 8 / 2) + 8 * half + 2 * (lane / 8 ^ lane / 2 % 2) + lane % 2;
-        uint32_t m[4];
-        fv_load_matrices<true>(m, fv_shared_address(stage) + fv_swizzle(line, band));
+    for (int w = 2 * half; w < 2 * half + 2; w++) {
+        const uint32_t low = words[0][w], high = words[1][w];
+        words[0][w] = __shfl_sync(~0u, __byte_perm(low, high, first), source);
+        words[1][w] = __shfl_sync(~0u, __byte_perm(low, high, first ^ 0x1111), source ^ 16);
+    }
+}
+
+FV_DEVICE void fv_order_transposed(int lane, int half, uint32_t (&words)[2][4]) {
 #pragma unroll
-        for (int w = 0; w < 2; w++) {
-            const uint32_t x =
-                __shfl_sync(~0u, __byte_perm(m[2 * w], m[2 * w + 1], first), source + (odd ? 16 : 0));
-            const uint32_t y = __shfl_sync(~0u, __byte_perm(m[2 * w], m[2 * w + 1], first ^ 0x1111),
-                                           source + (odd ? 0 : 16));
-            words[0][2 * half + w] = odd ? y : x;
-            words[1][2 * half + w] = odd ? x : y;
-        }
+    for (int w = 2 * half; w < 2 * half + 2; w++) {
+        const uint32_t x = words[0][w], y = words[1][w];
+        words[0][w] = lane & 4 ? y : x, words[1][w] = lane & 4 ? x : y;
     }
 }
 
@@ -73,8 +81,15 @@ FV_DEVICE void fv_read_transposed_codes(const char *stage, int band, int lane, u
 template <int BITS>
 FV_DEVICE void fv_read_words(const fv_decoder &d, const char *stage, int band,
                              uint32_t (&words)[2][BITS / 2]) {
-    if constexpr (BITS == 8)
-        if (d.transposed) return fv_read_transposed_codes(stage, band, d.lane, words);
+    if constexpr (BITS == 8) {
+#pragma unroll
+        for (int half = 0; half < 2 && d.transposed; half++) {
+            fv_load_transposed(stage, band, d.lane, half, words);
+            fv_trade_transposed(d.lane, half, words);
+            fv_order_transposed(d.lane, half, words);
+        }
+        if (d.transposed) return;
+    }
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         const char *own = stage + (64 * band + 32 * i + d.lane) * 2 * BITS;

@@ -77,13 +77,10 @@ FV_DEVICE void multiply_bfloat16(const sm90_params &p, worker *w, float (&sums)[
     end_tile<16>(&s->c, {}, previous, fv_lane(), d, sums);
 }
 
-/* The main loops of a packed format. The usual one is NVFP4, or E4M3 that is not transposed. */
-enum { USUAL_CODES, OTHER_CODES, TRANSPOSED_CODES };
-
 /* Each step is decoded while those before it run. While tensor cores are busy a warp issues an instruction
  * every five clocks or so, so the rest of a stage's work is spread between the steps, and has no choices to
- * make. */
-template <bool PLAIN, int WIDTH, int BITS, int CODES>
+ * make. No step waits for a load or a shuffle of its own. The USUAL formats are E4M3, and NVFP4. */
+template <bool PLAIN, int WIDTH, int BITS, bool USUAL, bool TRANSPOSED>
 FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[128]) {
     shared_layout<BITS> *s = shared<BITS>();
     /* What follows from it is then worked out here, and neither kept through the epilogue nor again in the
@@ -91,9 +88,9 @@ FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[12
     const uint32_t thread = fv_kept(threadIdx.x) % (2 * FV_WARPGROUP);
     const int band = (int)(thread / 32);
     fv_decoder decoder =
-        fv_decoder_of<BITS>(CODES == USUAL_CODES ? (int32_t)FV_FLOAT8_E4M3 : p.product.left.data.dtype,
-                            p.product.left.scales.dtype, p.product.left_layout, (int)(thread % 32));
-    decoder.transposed = CODES == TRANSPOSED_CODES, decoder.e4m3_scales = BITS == 4 && CODES == USUAL_CODES;
+        fv_decoder_of<BITS>(USUAL ? FV_FLOAT8_E4M3 : FV_FLOAT8_E5M2, p.product.left.scales.dtype,
+                            p.product.left_layout, (int)(thread % 32));
+    decoder.transposed = TRANSPOSED, decoder.e4m3_scales = BITS == 4 && USUAL;
     decoder.short_blocks |= decoder.e4m3_scales;
     const int ups = PLAIN ? 0 : p.product.left_layout.ups,
               left_row = PLAIN ? 0 : s->c.tiles[w->number % RING].left_row;
@@ -101,7 +98,13 @@ FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[12
         scale_tile<BITS>(ups, 16 * band) + fv_own_scales(decoder, fv_stored_row(left_row + 16 * band, ups));
     await(&s->c.copied[w->at.slot], w->at.parity);
     fv_codes<BITS> codes;
-    fv_read_words<BITS>(decoder, s->lefts[w->at.slot], band, codes.words);
+    if constexpr (TRANSPOSED) {
+        for (int half = 0; half < 2; half++)
+            fv_load_transposed(s->lefts[w->at.slot], band, decoder.lane, half, codes.words);
+        fv_trade_transposed(decoder.lane, 0, codes.words);
+    } else {
+        fv_read_words<BITS>(decoder, s->lefts[w->at.slot], band, codes.words);
+    }
     codes.scales = fv_decode_scales(
         decoder, fv_read_scales(decoder, own_scales + w->at.slot * FV_SCALE_TILE_BYTES, 0), w->depth);
     float d[WIDTH / 2] = {};
@@ -120,14 +123,22 @@ FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[12
 #pragma unroll
         for (int step = 0; step < 4; step++) {
             uint32_t a[4];
+            if constexpr (TRANSPOSED)
+                if (step % 2 == 0) fv_order_transposed(decoder.lane, step / 2, codes.words);
             fv_decode_step(decoder, codes, step, a);
             if constexpr (BITS == 8)
                 for (int i = 0; i < 2; i++) fv_note_specials(decoder, codes.words[i][step], &notes[i]);
             if (step == 0) await(&s->c.fetched[at.slot], at.parity);
-            if (step == 2) await(&s->c.copied[next.slot], next.parity);
+            if (step == (TRANSPOSED ? 1 : 2)) await(&s->c.copied[next.slot], next.parity);
             if (step == 2)
                 scales = fv_read_scales(decoder, own_scales + next.slot * FV_SCALE_TILE_BYTES, stage + 1);
-            if (step == 3) fv_read_words<BITS>(decoder, s->lefts[next.slot], band, codes.words);
+            if constexpr (!TRANSPOSED) {
+                if (step == 3) fv_read_words<BITS>(decoder, s->lefts[next.slot], band, codes.words);
+            } else if (step % 2) {
+                fv_load_transposed(s->lefts[next.slot], band, decoder.lane, step / 2, codes.words);
+            } else {
+                fv_trade_transposed(decoder.lane, 1 - step / 2, codes.words);
+            }
             if (step == 3)
                 codes.scales = fv_decode_scales(decoder, scales, w->depth - (stage + 1) * FV_STAGE_DEPTH);
             fv_wgmma_fence();
@@ -148,12 +159,23 @@ FV_DEVICE void multiply_packed(const sm90_params &p, worker *w, float (&sums)[12
     end_tile<BITS>(&s->c, factors, previous, decoder.lane, d, sums);
 }
 
-template <int BITS, bool PLAIN, int CODES>
+template <int BITS, bool PLAIN, bool USUAL, bool TRANSPOSED>
 FV_DEVICE void multiply_any_width(const sm90_params &p, worker *w, int width, float (&sums)[128]) {
-    if (width == 256) return multiply_packed<PLAIN, 256, BITS, CODES>(p, w, sums);
-    if (width == 192) return multiply_packed<PLAIN, 192, BITS, CODES>(p, w, sums);
-    if (width == 128) return multiply_packed<PLAIN, 128, BITS, CODES>(p, w, sums);
-    multiply_packed<PLAIN, 64, BITS, CODES>(p, w, sums);
+    /* With all widths of transposed E5M2 too, ptxas spills the sums. The columns past a tile's are never
+     * used. */
+    if (width == 256 || (TRANSPOSED && !USUAL))
+        return multiply_packed<PLAIN, 256, BITS, USUAL, TRANSPOSED>(p, w, sums);
+    if (width == 192) return multiply_packed<PLAIN, 192, BITS, USUAL, TRANSPOSED>(p, w, sums);
+    if (width == 128) return multiply_packed<PLAIN, 128, BITS, USUAL, TRANSPOSED>(p, w, sums);
+    multiply_packed<PLAIN, 64, BITS, USUAL, TRANSPOSED>(p, w, sums);
+}
+
+template <int BITS, bool PLAIN, bool TRANSPOSED>
+FV_DEVICE void multiply_either_format(const sm90_params &p, worker *w, int width, float (&sums)[128]) {
+    if ((BITS == 8 ? p.product.left.data : p.product.left.scales).dtype == FV_FLOAT8_E4M3)
+        multiply_any_width<BITS, PLAIN, true, TRANSPOSED>(p, w, width, sums);
+    else
+        multiply_any_width<BITS, PLAIN, false, TRANSPOSED>(p, w, width, sums);
 }
 
 template <bool PLAIN, int WIDTH, bool RIGHT_TRANSPOSED>
@@ -176,10 +198,8 @@ FV_DEVICE void multiply(const sm90_params &p, worker *w, int width, float (&sums
     } else {
         if constexpr (BITS == 8)
             if (p.product.left_layout.transposed)
-                return multiply_any_width<BITS, PLAIN, TRANSPOSED_CODES>(p, w, width, sums);
-        if ((BITS == 8 ? p.product.left.data : p.product.left.scales).dtype == FV_FLOAT8_E4M3)
-            return multiply_any_width<BITS, PLAIN, USUAL_CODES>(p, w, width, sums);
-        multiply_any_width<BITS, PLAIN, OTHER_CODES>(p, w, width, sums);
+                return multiply_either_format<BITS, PLAIN, true>(p, w, width, sums);
+        multiply_either_format<BITS, PLAIN, false>(p, w, width, sums);
     }
 }
 
