@@ -343,6 +343,12 @@ def test_a_plain_product_gives_each_experts_amax(lib, name, dtype, n):
     assert_same_bits(case.forward(lib, dtype, **options), got, ["out"])
 
 
+@params("name", ["nvfp4", "bfloat16"], [])
+def test_with_no_experts_there_is_no_amax_to_write(lib, name):
+    got = Tokens.of(name, [], 16, 32, spare=300).forward(lib, BF16, extras=("amax",))
+    assert not got["out"].any()
+
+
 @params(
     "name, activation, interleaved",
     [("nvfp4", "swiglu", False), ("bfloat16", "clamped", True)],

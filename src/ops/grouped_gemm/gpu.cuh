@@ -121,7 +121,7 @@ FV_RULE int fv_right_tiles(const fv_product *p) { return (int)fv_ceil_div(p->cou
 
 /* Each expert, and the window's end, can leave one span short. */
 FV_RULE int64_t fv_most_spans(const fv_product *p) {
-    return p->wgrad ? p->experts : fv_min(p->count / FV_RIGHT_ROWS + p->experts, p->count);
+    return p->wgrad || !p->experts ? p->experts : fv_min(p->count / FV_RIGHT_ROWS + p->experts, p->count);
 }
 
 FV_RULE int64_t fv_most_tickets(const fv_product *p, int together) {
