@@ -227,6 +227,19 @@ def test_activation_checkpointing(device):
     assert_same(with_gradients(checkpointed, leaves), with_gradients(mlp, leaves, ends, format="nvfp4"))
 
 
+def test_offloading_keeps_the_layout_of_what_is_saved(device):
+    """`save_on_cpu` with pinned memory makes each tensor contiguous. Another major gets another kernel."""
+
+    def pack(tensor):
+        assert tensor.is_contiguous()
+        return tensor.clone()
+
+    leaves, ends = mlp_inputs(device)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        got = with_gradients(mlp, leaves, ends)
+    assert_same(got, with_gradients(mlp, leaves, ends))
+
+
 @card
 @pytest.mark.parametrize("name", [None, "nvfp4", "mxfp8"])
 def test_a_captured_step_follows_new_ends(device, name):

@@ -76,7 +76,8 @@ def _keep(ctx: Any, kept: Operand | None, ends: Tensor, *others: Tensor | None) 
         ctx.hadamard_signs = kept.hadamard_signs
         ctx.save_for_backward(kept.data, kept.scales, kept.global_scale, kept.padded_ends, ends, *others)
     else:
-        ctx.save_for_backward(kept, None, None, None, ends, *others)
+        # As the caller laid it out, since a hook that offloads it may make it contiguous.
+        ctx.save_for_backward(None if kept is None else kept.mT, None, None, None, ends, *others)
 
 
 def _kept(ctx: Any) -> Any:
@@ -88,7 +89,7 @@ def _kept(ctx: Any) -> Any:
         return Quantized(
             x, scales, global_scale, padded_ends=padded_ends, hadamard_signs=ctx.hadamard_signs
         ), *others
-    return x, *others
+    return None if x is None else x.mT, *others
 
 
 class Known(NamedTuple):
