@@ -37,7 +37,12 @@ def test_forward_in_tiles_of_every_width(lib, name, counts, dtype):
 
 @params(
     "counts, n, k",
-    [([65, 0, 257, 1, 113, 790, 600], 136, 72), ([200, 144, 80, 80], 8, 600), ([3] * 33 + [0, 70], 8, 8)],
+    [
+        ([65, 0, 257, 1, 113, 790, 600], 136, 72),
+        ([200, 144, 80, 80], 8, 600),
+        ([3] * 33 + [0, 70], 8, 8),
+        ([769], 1800, 8),
+    ],
     [
         ([8 * i + extra for i in range(33) for extra in (0, 1)], 520, 1096),
         ([256 * i + extra for i in range(1, 10) for extra in (0, 1)], 264, 136),

@@ -26,10 +26,16 @@ enum { DRAW_AHEAD_STAGES = 6 };
 /* The bytes from one step of 16 values to the next. */
 FV_RULE uint32_t step_bytes(bool transposed) { return transposed ? 16 * FV_PANEL_ROW_BYTES : 32; }
 
+/* Whether each row is made of whole pairs of cache lines. Loads of other rows lose by bringing in a pair. */
+static inline bool has_paired_rows(const fv_tensor &t) {
+    const int64_t pitch = fv_dtype_bytes(t.dtype) * t.stride[t.ndim - (fv_is_transposed(&t) ? 1 : 2)];
+    return ((uintptr_t)t.data | (uintptr_t)pitch) % (2 * FV_PANEL_ROW_BYTES) == 0;
+}
+
 /* Maps the last two or three axes of a tensor, if its layout allows. `by_token`, a transposed one has a
  * matrix of 64 tokens starting at each token, so that a box can stop at any. */
 static inline fv_status map_tensor(fv_tensor_map *map, bool *mapped, const fv_tensor &t, int tile_rows,
-                                   bool by_token, bool paired = false) {
+                                   bool by_token, bool may_pair = false) {
     const int inner = t.ndim - (fv_is_transposed(&t) ? 2 : 1), outer = 2 * t.ndim - 3 - inner;
     const int size = fv_dtype_bytes(t.dtype);
     const int tile_bytes = fv_is_transposed(&t) ? (int)FV_PANEL_ROW_BYTES
@@ -41,7 +47,7 @@ static inline fv_status map_tensor(fv_tensor_map *map, bool *mapped, const fv_te
                   size * t.shape[inner],
                   size * t.stride[stacked ? 0 : outer],
                   size * t.stride[outer],
-                  paired};
+                  may_pair && has_paired_rows(t)};
     if (by_token && fv_is_transposed(&t)) s.matrices = s.rows, s.rows = FV_STAGE_DEPTH;
     *mapped = fv_element_count(&t) > 0 && ((uintptr_t)s.data | s.matrix_stride | s.row_stride) % 16 == 0 &&
               fv_min(s.matrix_stride, s.row_stride) > 0 && fv_max(s.matrix_stride, s.row_stride) >> 40 == 0 &&

@@ -74,6 +74,7 @@ fv_status fv_multiply_directly(const fv_product &q, int clusters, const fv_call 
     if (!*done) return FV_OK;
     direct_params p = {};
     p.left_rows = q.left_layout.rows, p.right_rows = q.right_layout.rows, p.depth = q.depth;
+    p.paired_stages = !q.left_layout.transposed && has_paired_rows(q.left.data);
     p.drawn = &q.queue->drawn;
     p.ends = q.ends, p.out = q.results.out;
     FV_TRY(map_tensors(&p, q, done));

@@ -38,6 +38,7 @@ struct direct_params {
     fv_tensor_map left_map, out_map;
     fv_tensor_map right_maps[FV_TILE_ROWS / TOKEN_STEP]; /* each one's boxes are a step shorter */
     int32_t left_rows, right_rows, depth;
+    bool paired_stages; /* an even one brings the next one's weights into L2, where they must stay a while */
     int32_t *drawn;
     fv_tensor ends, out;
 };

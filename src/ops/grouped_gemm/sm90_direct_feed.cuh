@@ -18,8 +18,7 @@ FV_DEVICE fv_stack_place box_at(const direct_tile &tile, int stage, int row) {
 template <int KIND, bool LEFT, bool SHARED>
 FV_DEVICE void fetch_stage(const direct_params &p, const direct_tile &tile, int stage, uint32_t start,
                            uint32_t barrier) {
-    /* The forward product's even stages bring the odd ones' weights into L2, where they must stay a while. */
-    const uint64_t policy = fv_cache_policy(LEFT && tile.left_once && (KIND == DGRAD || stage % 2));
+    const uint64_t policy = fv_cache_policy(LEFT && tile.left_once && (!p.paired_stages || stage % 2));
 #pragma unroll
     for (int panel = 0; panel < (LEFT ? 2 : 4); panel += SHARED ? (int)CLUSTER : 1) {
         const int row = (panel + (SHARED ? cluster_rank() : 0)) * FV_TILE_ROWS;

@@ -126,9 +126,10 @@ FV_DEVICE direct_tile tile_at(const direct_params &p, int ticket) {
     tile.begin = KIND == WGRAD ? begin : 0;
     tile.depth = KIND == WGRAD ? tokens : p.depth;
 
-    /* Two tiles of tokens share their weights if that leaves these one or two readers. */
+    /* Two tiles of tokens share their weights if that leaves these one reader, or two if they are the larger
+     * operand. */
     const uint32_t lines = lines_of<KIND>(p, tokens);
-    tile.shares_left = KIND != WGRAD && (lines == 2 || lines == 4);
+    tile.shares_left = KIND != WGRAD && (lines == 2 || (lines == 4 && across >= FV_TALLEST_BAND));
     const uint32_t rights = lines >> tile.shares_left, lefts = across << tile.shares_left;
     const uint32_t place = (line - shared()->first_lines[tile.expert]) * across + ticket % across;
     const uint32_t band = tallest_band<KIND>(tile.depth), top = place / (band * lefts) * band,
