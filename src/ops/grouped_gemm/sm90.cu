@@ -134,11 +134,11 @@ static fv_status multiply_window(const fv_product &product, const fv_call *call)
     if (is_plain(r))
         FV_TRY(map_tensor(&p.out_map, &p.out_mapped, tensor_to_map(product, OUT_MAP), FV_TILE_ROWS, false));
 
+    FV_TRY(fv_prepare_window(p.product, call));
     FV_TRY(fv_make_own_maps(product,
                             {p.left_mapped ? &p.left_map : NULL, p.right_mapped ? &p.right_map : NULL,
                              p.in_pieces || p.out_mapped ? &p.out_map : NULL},
                             call));
-    FV_TRY(fv_prepare_window(p.product, call));
     const int bits = product.left_layout.bits;
     return (bits == 16 ? launch<16> : bits == 8 ? launch<8> : launch<4>)(p, clusters, call);
 }

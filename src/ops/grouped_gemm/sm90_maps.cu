@@ -15,11 +15,9 @@ FV_DEVICE void point_at_tokens(fv_tensor_map *map, const fv_operand &x, int bits
     fv_set_map_rows(map, skipped + bytes, bytes);
 }
 
-/* A block has 32 experts, and a warp one of their maps. */
-FV_KERNEL(3 * 32, 1) grouped_make_maps(FV_PARAMS(map_params) p) {
+/* For a warp, which has 32 experts. */
+FV_DEVICE void make_maps(const map_params &p, int which) {
     const fv_product &q = p.product;
-    const int which = (int)threadIdx.x / 32;
-    if (!p.wanted[which]) return;
     fv_span span = {};
     int32_t end = 0;
 #pragma unroll 1
@@ -37,6 +35,15 @@ FV_KERNEL(3 * 32, 1) grouped_make_maps(FV_PARAMS(map_params) p) {
     fv_publish_maps();
 }
 
+/* It runs beside the kernel before it, which is fv_prepare_window's, but does not end first. So the product
+ * need only wait for this one. */
+FV_KERNEL(3 * 32, 1) grouped_make_maps(FV_PARAMS(map_params) p) {
+    const int which = (int)threadIdx.x / 32;
+    fv_admit_next_kernel();
+    if (p.wanted[which]) make_maps(p, which);
+    fv_await_previous_kernel();
+}
+
 fv_status fv_make_own_maps(const fv_product &product, const fv_tensor_map *const (&patterns)[3],
                            const fv_call *call) {
     if (!product.maps) return FV_OK;
@@ -46,5 +53,6 @@ fv_status fv_make_own_maps(const fv_product &product, const fv_tensor_map *const
         p.wanted[which] = patterns[which] && has_own_maps(&product, which);
         if (p.wanted[which]) p.patterns[which] = *patterns[which];
     }
-    return fv_launch(grouped_make_maps, fv_ceil_div(product.experts, 32), 3 * 32, 0, call, p);
+    return fv_launch_clusters(grouped_make_maps, (int)fv_ceil_div(product.experts, 32), 1, 3 * 32, 0, call,
+                              p);
 }

@@ -52,6 +52,6 @@ static inline fv_tensor tensor_to_map(const fv_product &p, int which) {
     return t;
 }
 
-/* A pattern is NULL if its matrices are not mapped. */
+/* Follows fv_prepare_window. A pattern is NULL if its matrices are not mapped. */
 fv_status fv_make_own_maps(const fv_product &p, const fv_tensor_map *const (&patterns)[3],
                            const fv_call *call);
