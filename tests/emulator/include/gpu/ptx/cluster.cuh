@@ -37,7 +37,7 @@ FV_DEVICE char *fv_operand_memory() { return fv_shared_memory(); }
 FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *map, fv_stack_place at,
                                   uint32_t barrier, FV_SITE) {
     for (int rank = 0; rank < blocks; rank++)
-        emu::tile_load(rank, to, fv_tile_of(map, at, site), barrier, site);
+        emu::tile_load(rank, to, fv_tile_to_load(map, at, site), barrier, site);
 }
 
 FV_DEVICE void fv_stack_multicast(int blocks, uint32_t to, const fv_tensor_map *map, fv_stack_place at,

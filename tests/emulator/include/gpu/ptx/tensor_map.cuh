@@ -55,9 +55,15 @@ FV_DEVICE emu::Tile fv_tile_of(const fv_tensor_map *map, fv_stack_place at, emu:
     return {map->tile_rows * map->tile_matrices, find, map->tile_bytes};
 }
 
+/* On a card, a load with parts outside its map faults unless the map's own address can be read. */
+FV_DEVICE emu::Tile fv_tile_to_load(const fv_tensor_map *map, fv_stack_place at, emu::Site site) {
+    (void)*(const volatile char *)map->stack.data;
+    return fv_tile_of(map, at, site);
+}
+
 FV_DEVICE void fv_stack_load(uint32_t to, const fv_tensor_map *map, fv_stack_place at, uint32_t barrier,
                              FV_SITE) {
-    emu::tile_load(emu::OWN_BLOCK, to, fv_tile_of(map, at, site), barrier, site);
+    emu::tile_load(emu::OWN_BLOCK, to, fv_tile_to_load(map, at, site), barrier, site);
 }
 
 FV_DEVICE uint64_t fv_cache_policy(bool once) { return once; }
