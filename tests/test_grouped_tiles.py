@@ -58,6 +58,14 @@ def test_bfloat16_with_no_epilogue_in_tiles_of_every_width_and_pairing(lib, coun
     assert torch.equal(case.forward(lib, BF16)["out"], case.forward_reference()["out"].to(BF16))
 
 
+@params("tokens", [232, 240, 248, 256], [])
+def test_a_last_tile_leaves_through_the_memory_of_its_only_stage(lib, tokens):
+    """The warpgroup that ends first must not write over what the other still reads."""
+    case = Tokens.of("bfloat16", [tokens], 256, 64, exact=True)
+    assert torch.equal(case.forward(lib, BF16)["out"], case.forward_reference()["out"].to(BF16))
+    check_wgrad_of_activations(lib, [64], 256, tokens)
+
+
 @sanitize
 @small
 def test_a_layers_three_products_in_bfloat16(lib):
