@@ -65,7 +65,7 @@ typedef struct {
     size_t size;
     fv_unquantized in;
     /* g, shaped as global_scale is; optional. Without it g is 1, unless out.global_scale is present: then it
-     * is 6 * 448 / amax, with the amax of the values that share each global scale, as NVFP4 needs. */
+     * is NVFP4's 6 * 448 / amax, at most 2^100, with the amax of the values that share each global scale. */
     fv_tensor encode_scale;
     fv_quantized out;
     fv_tensor padded_ends; /* output [E] int32: each expert's end in `out`; optional */
@@ -75,7 +75,7 @@ FV_API fv_status fv_quantize_plan(const fv_quantize_args *args, fv_plan *plan);
 FV_API fv_status fv_quantize(const fv_quantize_args *args, void *work, size_t bytes, void *stream);
 
 /* fv_quantize along both axes, as the products of a layer need their operands. The results are those of two
- * calls. If R is x's contiguous axis, and `swapped` is contiguous too, a GPU reads x once for both. */
+ * calls. If R is x's contiguous axis, and `swapped` is contiguous too, a GPU's passes over x serve both. */
 typedef struct {
     size_t size;
     fv_unquantized in;

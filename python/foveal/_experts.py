@@ -26,7 +26,7 @@ _HADAMARD_SIGNS = 0xD7E8
 
 
 class ExpertWeights(NamedTuple):
-    """Weights [E, N, K] with their quantised forms, from `quantize_weights`."""
+    """Weights [E, N, K] with their quantised forms, from `quantize_weights`. Their rows may be padded."""
 
     weights: Tensor
     format: Format
