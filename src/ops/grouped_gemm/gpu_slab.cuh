@@ -29,7 +29,7 @@ FV_DEVICE fv_cut fv_left_cut(const fv_product &p, const fv_tile &tile) {
 /* An expanded stage is whole: the expansion padded it, and shuffled it. */
 FV_DEVICE fv_cut fv_right_cut(const fv_product &p, const fv_tile &tile) {
     return {tile.right_row, tile.right_row + tile.right_rows,
-            fv_is_packed(&p) ? fv_stage_count(tile.depth) * FV_STAGE_DEPTH : tile.depth};
+            fv_is_packed(&p) && tile.depth ? fv_stage_count(tile.depth) * FV_STAGE_DEPTH : tile.depth};
 }
 
 /* A thread's share of copying a cut. A lone warp issues an instruction every few clocks at best, so all that

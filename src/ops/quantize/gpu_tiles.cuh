@@ -86,14 +86,15 @@ template <int TYPE, bool SWAPPED>
 FV_DEVICE void set_view(const tile_params &p, const tile_view &v) {
     const int lane = (int)(threadIdx.x % 32);
     if (lane == 0) found().views[SWAPPED] = v;
-    if (!TYPE) return;
-    float scales[ROWS_OF<SWAPPED> / 32];
+    if constexpr (TYPE != 0) {
+        float scales[ROWS_OF<SWAPPED> / 32];
 #pragma unroll
-    for (int i = 0; i < ROWS_OF<SWAPPED> / 32; i++)
-        scales[i] = scale_of_row(&p.jobs[SWAPPED].encode_scale, v, 32 * i + lane);
+        for (int i = 0; i < ROWS_OF<SWAPPED> / 32; i++)
+            scales[i] = scale_of_row(&p.jobs[SWAPPED].encode_scale, v, 32 * i + lane);
 #pragma unroll
-    for (int i = 0; i < ROWS_OF<SWAPPED> / 32; i++)
-        found().encodings[SWAPPED * FV_TILE_ROWS + 32 * i + lane] = fv_encoding_of(TYPE, scales[i]);
+        for (int i = 0; i < ROWS_OF<SWAPPED> / 32; i++)
+            found().encodings[SWAPPED * FV_TILE_ROWS + 32 * i + lane] = fv_encoding_of(TYPE, scales[i]);
+    }
 }
 
 /* The views are worked out while the lines are on their way. */
