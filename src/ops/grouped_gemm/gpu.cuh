@@ -98,10 +98,30 @@ struct fv_tile {
 
 FV_RULE bool fv_is_packed(const fv_product *p) { return p->left_layout.bits < 16; }
 
+/* Whether the forward writes nothing but scaled sums. */
+FV_RULE bool fv_only_scales(const fv_results *r) {
+    return r->activation.kind == FV_IDENTITY && !fv_present(&r->pre) && !fv_present(&r->bias);
+}
+
 /* Even a tile of no depth has one, of zeros. */
 FV_RULE int fv_stage_count(int32_t depth) {
     return depth > 0 ? (int)((uint32_t)(depth - 1) / FV_STAGE_DEPTH) + 1 : 1;
 }
+
+FV_DEVICE uint32_t fv_parts_of(uint32_t amount, uint32_t size) { return (amount + size - 1) / size; }
+
+/* An amount in parts that are as even as can be, the larger ones first. */
+struct fv_even_parts {
+    uint32_t each, larger;
+};
+
+FV_DEVICE fv_even_parts fv_share_out(uint32_t amount, uint32_t parts) {
+    return {amount / parts, amount % parts};
+}
+FV_DEVICE int fv_start_of_part(fv_even_parts s, uint32_t part) {
+    return (int)(part * s.each + min(part, s.larger));
+}
+FV_DEVICE uint32_t fv_size_of_part(fv_even_parts s, uint32_t part) { return s.each + (part < s.larger); }
 
 /* Tiles see a GLU's rows interleaved. This is where such a row is in memory. */
 FV_DEVICE int fv_stored_row(int row, int ups) {

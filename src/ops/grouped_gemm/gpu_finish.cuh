@@ -383,7 +383,7 @@ FV_DEVICE void fv_finish_strip(const fv_product &p, const fv_tile &tile, const c
     if (area.rows <= 0 || area.columns <= 0) return;
     if (fv_present(&r.d_pre))
         fv_finish_backward(p, tile, strip, area, factors, lane, largest);
-    else if (r.activation.kind != FV_IDENTITY || fv_present(&r.pre) || fv_present(&r.bias))
+    else if (!fv_only_scales(&r))
         fv_finish_forward(p, tile, strip, area, factors, lane, largest);
     else if (r.out.dtype == FV_FLOAT32)
         fv_finish_sums<HOPPER, FV_FLOAT32>(r, tile, strip, area, factors, lane, largest);

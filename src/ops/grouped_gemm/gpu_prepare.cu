@@ -30,27 +30,18 @@ FV_DEVICE fv_span span_of_token(const fv_product &p, int32_t token) {
     return {p.experts, end, 0};
 }
 
-/* `amount` in `parts` that are as even as can be, the larger ones first. */
-struct shares {
-    uint32_t each, larger;
-};
-
-FV_DEVICE shares share_out(uint32_t amount, uint32_t parts) { return {amount / parts, amount % parts}; }
-FV_DEVICE int start_of(shares s, uint32_t part) { return (int)(part * s.each + min(part, s.larger)); }
-FV_DEVICE uint32_t parts_of(int amount, uint32_t size) { return ((uint32_t)amount + size - 1) / size; }
-
 /* Tile `index` of an expert, whose first is number `first`. Its tokens are shared evenly among its tiles, in
  * whole panels, since a narrow tile waits for its weights. */
 FV_DEVICE fv_span tile_of(fv_span expert, int first, uint32_t index) {
-    const uint32_t tiles = parts_of(expert.count, FV_RIGHT_ROWS);
-    const shares panels = share_out(parts_of(expert.count, FV_TILE_ROWS), tiles);
-    const shares bands = share_out(tiles, parts_of((int)tiles, FV_TALLEST_BAND));
-    const int skipped = FV_TILE_ROWS * start_of(panels, index),
-              end = min(FV_TILE_ROWS * start_of(panels, index + 1), expert.count);
+    const uint32_t tiles = fv_parts_of(expert.count, FV_RIGHT_ROWS);
+    const fv_even_parts panels = fv_share_out(fv_parts_of(expert.count, FV_TILE_ROWS), tiles);
+    const fv_even_parts bands = fv_share_out(tiles, fv_parts_of(tiles, FV_TALLEST_BAND));
+    const int skipped = FV_TILE_ROWS * fv_start_of_part(panels, index),
+              end = min(FV_TILE_ROWS * fv_start_of_part(panels, index + 1), expert.count);
     const uint32_t band = index < bands.larger * (bands.each + 1) ? index / (bands.each + 1)
                                                                   : (index - bands.larger) / bands.each;
-    return {expert.expert, expert.begin + skipped, end - skipped, first + start_of(bands, band),
-            (int32_t)(bands.each + (band < bands.larger))};
+    return {expert.expert, expert.begin + skipped, end - skipped, first + fv_start_of_part(bands, band),
+            (int32_t)fv_size_of_part(bands, band)};
 }
 
 /* For the whole block. A thread takes a tile, and asks the lane that has its expert. */
@@ -60,7 +51,8 @@ FV_DEVICE void list_token_tiles(const fv_product &p) {
         const fv_span span = next_experts(p, first, &end);
         const int32_t begin = max(span.begin, p.first),
                       count = max(min(span.begin + span.count, p.first + p.count) - begin, 0);
-        const int32_t listed = total, place = fv_take_places((int32_t)parts_of(count, FV_RIGHT_ROWS), &total);
+        const int32_t listed = total,
+                      place = fv_take_places((int32_t)fv_parts_of(count, FV_RIGHT_ROWS), &total);
         for (int32_t tile = listed + (int)threadIdx.x; tile - fv_lane() < total; tile += THREADS) {
             int lane = 0;
 #pragma unroll

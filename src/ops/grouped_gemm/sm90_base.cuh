@@ -77,8 +77,7 @@ FV_DEVICE fv_stack_place box_of_tokens(int first, int end, int column) {
 }
 
 static inline bool is_plain(const fv_results &r) {
-    if (fv_present(&r.pre) || fv_present(&r.bias)) return false;
-    return r.out.dtype != FV_FLOAT32 && !r.accumulate && r.activation.kind == FV_IDENTITY;
+    return fv_only_scales(&r) && r.out.dtype != FV_FLOAT32 && !r.accumulate;
 }
 
 /* Runs the product if sm90_direct.cu has a kernel for it. */

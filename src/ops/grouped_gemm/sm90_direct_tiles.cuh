@@ -5,11 +5,9 @@
 
 #include "ops/grouped_gemm/sm90_direct.cuh"
 
-FV_DEVICE uint32_t parts_of(uint32_t amount, uint32_t size) { return (amount + size - 1) / size; }
-
 template <int KIND>
 FV_DEVICE uint32_t lines_of(const direct_params &p, int32_t tokens) {
-    return parts_of(KIND == WGRAD ? p.right_rows : tokens, FV_RIGHT_ROWS);
+    return fv_parts_of(KIND == WGRAD ? p.right_rows : tokens, FV_RIGHT_ROWS);
 }
 
 /* Orders the experts, and tells how many lines each has. */
@@ -20,8 +18,8 @@ struct expert_key {
 
     __device__ static expert_key of(int32_t tokens) {
         if (KIND == WGRAD || !tokens) return {(uint32_t)tokens};
-        const uint32_t lines = parts_of(tokens, FV_RIGHT_ROWS);
-        return {parts_of(tokens, lines * TOKEN_STEP) << LINE_BITS | lines};
+        const uint32_t lines = fv_parts_of(tokens, FV_RIGHT_ROWS);
+        return {fv_parts_of(tokens, lines * TOKEN_STEP) << LINE_BITS | lines};
     }
     __device__ uint32_t lines(const direct_params &p) const {
         return KIND == WGRAD ? lines_of<KIND>(p, 0) : bits % (1u << LINE_BITS);
@@ -43,7 +41,7 @@ FV_DEVICE void list_experts(const direct_params &p, int warp) {
     const expert_key<KIND> key = expert_key<KIND>::of(span.count);
     keys[own] = key;
     s->bounds[own + 1] = span.begin + span.count;
-    fv_barrier_sync(WORKERS_BARRIER, 32 * (int)parts_of(experts, 32));
+    fv_barrier_sync(WORKERS_BARRIER, 32 * (int)fv_parts_of(experts, 32));
 
     uint32_t before = 0, all = 0, largest = 0;
 #pragma unroll 4
@@ -76,7 +74,7 @@ FV_DEVICE int line_of_turn(int turn, uint32_t across) {
     const int late = KIND == WGRAD                                 ? 0
                      : lines * (int)across > FEW_ROUNDS * clusters ? clusters / 2
                                                                    : clusters;
-    const int mixed = lines - (int)parts_of(late, across);
+    const int mixed = lines - (int)fv_parts_of(late, across);
     return fv_place_of_turn(shared()->mixes && turn < mixed, turn, mixed);
 }
 
@@ -98,9 +96,10 @@ struct right_part {
 
 /* Part `index` of `count` that are as even as whole steps allow. */
 FV_DEVICE right_part even_part(right_part whole, uint32_t step, uint32_t count, uint32_t index) {
-    const uint32_t steps = parts_of(whole.rows, step), each = steps / count, longer = steps % count;
-    const int32_t skipped = (int32_t)(step * (index * each + min(index, longer)));
-    return {whole.first + skipped, min(whole.rows - skipped, (int32_t)(step * (each + (index < longer))))};
+    const fv_even_parts steps = fv_share_out(fv_parts_of(whole.rows, step), count);
+    const int32_t skipped = (int32_t)(step * fv_start_of_part(steps, index));
+    return {whole.first + skipped,
+            min(whole.rows - skipped, (int32_t)(step * fv_size_of_part(steps, index)))};
 }
 
 /* A weight gradient is written faster in long runs of its rows, so its bands are as tall as L2 allows. */
@@ -113,7 +112,7 @@ FV_DEVICE uint32_t tallest_band(int32_t depth) {
 template <int KIND>
 FV_DEVICE direct_tile tile_at(const direct_params &p, int ticket) {
     constexpr int STEP = width_step(KIND);
-    const uint32_t across = parts_of(p.left_rows, CLUSTER * FV_LEFT_ROWS);
+    const uint32_t across = fv_parts_of(p.left_rows, CLUSTER * FV_LEFT_ROWS);
     const int total = shared()->lines * (int)across;
     const int half = fv_half_of_ticket(&ticket, total, cluster_count());
     direct_tile tile = {};
@@ -146,7 +145,7 @@ FV_DEVICE direct_tile tile_at(const direct_params &p, int ticket) {
         part = even_part(part, CLUSTER * STEP, 2, half), tile.left_once = false;
     else if (half >= 0)
         tile.left_row += half * FV_LEFT_ROWS, tile.shares_left = true;
-    const int width = max(STEP * (int)parts_of(part.rows, STEP << tile.shares_left), (int)FV_TILE_ROWS);
+    const int width = max(STEP * (int)fv_parts_of(part.rows, STEP << tile.shares_left), (int)FV_TILE_ROWS);
     const int skipped = tile.shares_left ? cluster_rank() * width : 0;
     if (!tile.shares_left) tile.left_row += cluster_rank() * FV_LEFT_ROWS;
     tile.right_row = part.first + skipped;
